@@ -14,6 +14,8 @@ from test_reading import ARRAYS, CSV, GROUP, MASK, RAGGED, ROW, TOKENS, P, Q, li
 import approxkl as akl
 from approxkl.rollouts import delimited, formats
 
+pytestmark = pytest.mark.usefixtures("cli")  # so that every test is in an empty folder
+
 K1 = (Q - P)[MASK].mean()
 LENGTHS = MASK.sum(axis=1)
 
@@ -449,3 +451,37 @@ def test_a_second_mask_that_is_no_mask_fails_only_if_it_is_asked_for(cli, other)
 def test_masks_multiply_in_either_order(masks):
     np.savez("a.npz", **ARRAYS, kept=(kept := np.arange(len(Q)) % 3 != 0))
     assert_holds(akl.read_rollouts("a.npz", mask=masks), MASK & kept[:, None])
+
+
+def test_a_file_is_on_policy_only_if_it_says_so_of_the_field_that_is_read():
+    def is_on_policy(extra, **choices):
+        np.savez("a.npz", **ARRAYS, other=2 * Q, **extra)
+        return akl.read_rollouts("a.npz", **choices).on_policy
+
+    said = {"on_policy": True}
+    assert is_on_policy(said) and is_on_policy(said | {"sampler_logprob": Q}, policy="other")
+    assert not is_on_policy({}) and not is_on_policy({"on_policy": False})
+    assert not is_on_policy(said, policy="other")
+    assert not is_on_policy(said | {"sampler_logprob": Q[:, 1:]})  # which is set aside
+    assert akl.example_rollouts().on_policy  # a recording from before there was a flag
+    assert not is_on_policy({"approxkl_format": 1})  # as `watch` saved its dumps then
+    np.savez("p.npz", logprob=P, on_policy=True)
+    assert is_on_policy(said, reference_file="p.npz")
+    assert not is_on_policy({}, reference_file="p.npz")
+    TOKENS.assign(on_policy=True).to_csv("a.csv")
+    assert akl.read_rollouts("a.csv").on_policy
+
+
+def test_a_step_is_on_policy_only_if_all_its_rows_and_shards_are(cli, monkeypatch):
+    def noting(rollouts):
+        flags.append(rollouts.on_policy)
+        set_up(rollouts)
+
+    flags, set_up = [], akl.Rollouts.__post_init__
+    monkeypatch.setattr(akl.Rollouts, "__post_init__", noting)
+    for step, second in enumerate([{"on_policy": True}, {"on_policy": False}, {}]):
+        save(f"run/step_{step}_rank0.npz", **ARRAYS, on_policy=True)
+        save(f"run/step_{step}_rank1.npz", **ARRAYS, **second)
+    TOKENS.assign(step=ROW // 8, on_policy=ROW > 0).to_csv("a.csv")
+    report(cli, "run"), report(cli, "a.csv")
+    assert flags == [True, False, False, False, True]

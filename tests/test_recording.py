@@ -62,6 +62,7 @@ def test_it_samples_from_the_distribution_that_it_scores(cli, kind, padding):
     assert record(cli, "--completions", size, "--max-tokens", 4, "--temperature", 0.8)[0] == 0
     saved = akl.read_rollouts("a.npz")
     tokens, mask = saved.tokens[:size], saved.mask[:size]
+    assert saved.on_policy and np.load("a.npz")["on_policy"]
     assert saved.groups.tolist() == [0] * size + [1] * size
     assert (mask[:, 1:] == (tokens[:, :-1] != 0).cumprod(axis=1)).all()
     with torch.no_grad():

@@ -10,7 +10,7 @@ from approxkl._core.arrays import Floats, as_mask
 from approxkl._core.text import listed, plural
 from approxkl.inference.groups import Labels, numbered
 from approxkl.rollouts.columns import Column, Table, check_size, joined
-from approxkl.rollouts.fields import MASKS, is_named_as
+from approxkl.rollouts.fields import MASKS, drawn_from, is_named_as
 from approxkl.rollouts.padding import is_scored
 from approxkl.rollouts.rollouts import Origin, Rollouts
 from approxkl.rollouts.sequences import labels_of, misfit
@@ -24,6 +24,7 @@ _ARGUMENTS = {
     "tokens": "tokens",
     "text": "text",
 }
+_UNLISTED = (*MASKS[1:], "on_policy", "format")
 
 
 def assemble(table: Table, origin: Origin, group_size: int | None) -> Rollouts:
@@ -39,9 +40,10 @@ def assemble(table: Table, origin: Origin, group_size: int | None) -> Rollouts:
         groups, origin = _in_groups_of(group_size, rows, groups, origin)
     masks = " × ".join(origin.used[role] for role in MASKS if role in table)
     used = origin.used | {"mask": masks} if masks else origin.used  # type: ignore[operator]
+    on_policy = _is_on_policy(table, origin)
     origin = replace(
         origin,
-        used={role: name for role, name in used.items() if role not in (*MASKS[1:], "format")},
+        used={role: name for role, name in used.items() if role not in _UNLISTED},
         lengths=lengths,
         sequences=labels_of(table["sequence"]) if "sequence" in table else None,
         positions=_padded(table["position"]) if "position" in table else None,
@@ -49,11 +51,17 @@ def assemble(table: Table, origin: Origin, group_size: int | None) -> Rollouts:
         states={role: _padded(table[role]) for role in ("old", "updated") if role in table},
     )
     arrays = {name: _padded(table.pop(role)) for role, name in _ARGUMENTS.items() if role in table}
-    rollouts = Rollouts(**arrays, groups=groups, origin=origin)
+    rollouts = Rollouts(**arrays, groups=groups, on_policy=on_policy, origin=origin)
     for role in table.keys() & MASKS:  # afterwards, so that padding is found if no mask marks it
         rollouts.mask[~as_mask(_padded(table[role]), like=rollouts.logprob)] = False
     is_gap = not origin.has_reference and is_named_as("sampler", origin.used["policy"])
     return _without_unscored(rollouts) if is_gap else rollouts
+
+
+def _is_on_policy(table: Table, origin: Origin) -> bool:
+    if "on_policy" not in table or not table["on_policy"].values.all():
+        return False
+    return origin.used.get("sampler", origin.used["policy"]) == drawn_from(origin.found)
 
 
 def _without_unscored(rollouts: Rollouts) -> Rollouts:
@@ -94,7 +102,8 @@ def pooled(parts: list[tuple[Table, Origin]]) -> tuple[Table, Origin]:
     origins = [origin for _, origin in parts]
     notes = dict.fromkeys(note for origin in origins for note in origin.notes)
     paths = listed([one.path for one in origins], 4)
-    whole = replace(origins[0], path=paths, notes=tuple(notes), files=len(parts))
+    found = tuple(dict.fromkeys(name for origin in origins for name in origin.found))
+    whole = replace(origins[0], path=paths, found=found, notes=tuple(notes), files=len(parts))
     for role in dict.fromkeys(role for origin in origins for role in origin.used):
         names = [origin.used.get(role) for origin in origins]
         if len(set(names)) > 1 and role in ("policy", "reference", *MASKS):

@@ -62,7 +62,8 @@ def table_of(fields: Fields, read: Callable[[str, str], Column]) -> Table:
         try:
             column = read(role, name)
             rows = len(table.get("policy", column))
-            if role in ("step", "format") and column.values.size and np.ptp(column.values * 1) == 0:
+            is_shared = role in ("step", "on_policy", "format") and column.values.size > 0
+            if is_shared and np.ptp(column.values * 1) == 0:
                 column = Column(np.broadcast_to(column.values[0], rows))
             if role == "step" and column.lengths is not None:
                 raise ValueError(f"{name} must be one number in every row")

@@ -34,6 +34,7 @@ NAMES = {
     "exact": "exact_kl",
     "tokens": "tokens token token_ids token_id completion_ids response_ids responses",
     "text": "text token_text token_str",
+    "on_policy": "on_policy",
     "format": "approxkl_format",
 }
 MASKS = ("mask", "mask 2", "mask 3")  # which are multiplied
@@ -73,6 +74,9 @@ class Fields:
             raise ValueError(self._lack("policy"))
         if "reference" not in self.used and not self.only:
             self._do_without_reference()
+        if {"approxkl_format", "prompts", "exact_kl"} <= {*self.found}:
+            # The first recordings have no flag. Their format's version, 1, serves as a true one.
+            self.used.setdefault("on_policy", "approxkl_format")
         self.used = {role: self.used[role] for role in NAMES if role in self.used}
         self._note_masks()
         return self.used
@@ -188,6 +192,12 @@ def not_used(name: str, cause: object) -> str:
 
 def is_named_as(role: str, name: str) -> bool:
     return bool(Fields({}).recognised([name], [role]))
+
+
+def drawn_from(names: Iterable[str]) -> str | None:
+    """Return the field that a file's `on_policy` speaks of, whatever the user chose to read."""
+    ranked = (Fields({})._ranked(role, list(names)) for role in ("sampler", "policy"))
+    return next((name for some in ranked for _, name in some), None)
 
 
 @lru_cache(maxsize=4096)

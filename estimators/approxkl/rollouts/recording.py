@@ -93,7 +93,7 @@ def record(
     saved["text"] = np.where(saved["mask"], text[inverse].reshape(saved["mask"].shape), "")
     if whole:
         saved["next_token_logprobs"] = np.array(whole, np.float16)
-    return saved | {"prompts": np.array(prompts)}
+    return saved | {"prompts": np.array(prompts), "on_policy": np.array(True)}
 
 
 def save(arrays: dict[str, Any], path: Path) -> None:

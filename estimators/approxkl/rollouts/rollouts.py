@@ -64,6 +64,9 @@ class Rollouts:
         The KL over the whole vocabulary at each position, if it was saved.
     tokens, text
         The tokens' ids and text, which findings quote.
+    on_policy
+        Whether the tokens are known to be draws of exactly the distribution that `logprob` scores,
+        or `sampler_logprob` if there is one. `approxkl record` says so in its files.
     origin
         The file and fields that these came from; `read_rollouts` sets it.
 
@@ -83,6 +86,7 @@ class Rollouts:
     exact_kl: Array = None
     tokens: Array = None
     text: Array = None
+    on_policy: bool = False
     origin: Origin = field(default_factory=Origin)
     padding: Padding | None = field(default=None, init=False)
 

@@ -34,10 +34,13 @@ def in_sequences(table: Table, origin: Origin) -> tuple[Table, Origin]:
             _runs_of(table["group"].values, origin.used["group"])
         except ValueError as error:
             origin, _ = origin.without("group", error), table.pop("group")
+    flags = table.get("on_policy")
     if table["policy"].lengths is not None:
         table, origin = _unpacked(table, origin)
     elif "sequence" in table or "position" in table:
         table, origin = _gathered(table, origin)
+    if flags is not None:
+        table["on_policy"] = Column(np.full(len(table["policy"]), (flags.values == 1).all()))
     return table, origin
 
 
