@@ -18,9 +18,12 @@ import approxkl as akl
 Contenders = dict[str, Callable[[], object]]
 Functions = dict[str, Callable[..., Any]]
 DRAWS, VOCABULARY = 10**7, 151_936
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # of the rows that name torch
+POSITIONS = {"cpu": 256, "cuda": 2048}[DEVICE]  # of torch's logits; a GPU needs more to be busy
 PASSES = {"forward": False, "with backward": True}
 
 jax.config.update("jax_enable_x64", True)  # each case names its type
+jax.config.update("jax_platforms", "cpu")  # where NumPy, which it is timed against, runs
 
 
 def k3(dtype: str, spread: float) -> Contenders:
@@ -88,6 +91,10 @@ def _logits() -> list[Any]:
     return [policy, policy + 0.3 * rng.standard_normal(policy.shape, np.float32)]
 
 
+def _on_device(array: Any) -> Any:
+    return torch.from_numpy(array).to(DEVICE)
+
+
 def _usual_in_float32(*sides: Any) -> Any:
     return usual_in_torch(*(side.float() for side in sides))
 
@@ -121,7 +128,8 @@ def logits_in_numpy() -> Contenders:
 
 def logits_in_torch(dtype: str, backward: bool, compiled: bool, masked: bool = False) -> Contenders:
     torch.compiler.reset()
-    sides = [torch.from_numpy(side).to(getattr(torch, dtype)) for side in _logits()]
+    sides = [_on_device(side).to(getattr(torch, dtype)) for side in _logits()]
+    sides = [side.repeat(POSITIONS // len(side), 1) for side in sides]
     peers: Functions = {"torch": usual_in_torch}
     if dtype != "float32":  # in bfloat16 the usual formula has few right digits, so users cast
         peers["torch, cast to float32"] = _usual_in_float32
@@ -129,7 +137,7 @@ def logits_in_torch(dtype: str, backward: bool, compiled: bool, masked: bool = F
     if compiled:
         functions = {"approxkl": torch.compile(akl.kl_from_logits, fullgraph=True), **fused}
     elif masked:
-        mask = torch.arange(256) % 64 < 32
+        mask = torch.arange(POSITIONS, device=DEVICE) % 64 < 32
         ours = partial(akl.kl_from_logits, mask=mask)
         functions = {"approxkl": ours, "approxkl without the mask": akl.kl_from_logits}
     else:
@@ -153,9 +161,9 @@ def logits_in_jax(backward: bool, vocabulary: int = VOCABULARY) -> Contenders:
 
 def penalty(has_sampler: bool) -> Contenders:
     """Take the masked mean over 1,000 sequences in 1,000 places, with TRL's integer mask."""
-    *sides, mask = map(torch.from_numpy, _padded(1000, "float32"))
+    *sides, mask = map(_on_device, _padded(1000, "float32"))
     mask, noise = mask.long(), np.random.default_rng(1).normal(0, 0.01, mask.shape)
-    sampler = sides[0] + torch.from_numpy(noise).float() if has_sampler else None
+    sampler = sides[0] + _on_device(noise).float() if has_sampler else None
 
     def ours(logprob: Any, ref_logprob: Any) -> Any:
         kl = akl.kl_penalty(logprob, ref_logprob, sampler_logprob=sampler, mask=mask)
@@ -189,8 +197,8 @@ def k3_with(dtype: str, mask_type: str | None, clip: float | None) -> Contenders
 
 
 def estimate(library: str, dtype: str) -> Contenders:
-    xp = {"NumPy": np, "torch": torch}[library]
-    logprob, ref_logprob, mask = map(xp.asarray, _padded(1000, dtype))
+    xp, convert = {"NumPy": (np, np.asarray), "torch": (torch, _on_device)}[library]
+    logprob, ref_logprob, mask = map(convert, _padded(1000, dtype))
 
     def plain() -> object:
         d = ref_logprob - logprob

@@ -1,25 +1,42 @@
-"""Print each case's time beside its peers'. An argument keeps the cases whose names hold it."""
+"""Print each case's time beside its peers'. An argument keeps the cases whose names hold it.
+
+The cases that name torch run on a GPU if there is one, and then show the memory that a call adds.
+"""
 
 import platform
 import sys
 from importlib import metadata
 
-from cases import CASES
-from timing import race
+import torch
+from cases import CASES, DEVICE, POSITIONS, Contenders
+from timing import gpu_megabytes, race
 
 from approxkl._core.threads import usable_cpus
+
+
+def row(name: str, contenders: Contenders) -> str:
+    on_gpu = DEVICE == "cuda" and "torch" in name
+    seconds = race(contenders, on_gpu)
+    costs = {
+        who: f"{1e3 * taken:.2f} ms ({gpu_megabytes(contenders[who]):,.0f} MB)"
+        if on_gpu
+        else f"{1e3 * taken:.0f} ms"
+        for who, taken in seconds.items()
+    }
+    ours, floor = costs.pop("approxkl"), costs.pop("floor", "")
+    peers = "; ".join(
+        f"{peer} {cost}, {seconds[peer] / seconds['approxkl']:.2f}×" for peer, cost in costs.items()
+    )
+    return f"| {name} | {ours} | {peers} | {floor} |"
+
 
 libraries = ", ".join(f"{name} {metadata.version(name)}" for name in ("numpy", "torch", "jax"))
 print(
     f"{usable_cpus()} {platform.machine()} CPUs, Python {platform.python_version()}, {libraries}\n"
 )
+if DEVICE == "cuda":
+    print(f"torch runs on {torch.cuda.get_device_name()}, with {POSITIONS:,} positions of logits\n")
 print("| Work | approxkl | Peers: their time, and its ratio to ours | Floor |\n|:--|--:|:--|--:|")
 for name, case in CASES.items():
     if all(word in name for word in sys.argv[1:]):
-        seconds = race(case())
-        ours, floor = seconds.pop("approxkl"), seconds.pop("floor", None)
-        peers = "; ".join(
-            f"{peer} {1e3 * s:.0f} ms, {s / ours:.2f}×" for peer, s in seconds.items()
-        )
-        least = f"{1e3 * floor:.0f} ms" if floor else ""
-        print(f"| {name} | {1e3 * ours:.0f} ms | {peers} | {least} |", flush=True)
+        print(row(name, case()), flush=True)
