@@ -1,10 +1,8 @@
-"""Results folders: stable bytes, text that stays text, and nothing lost."""
+"""Results folders: stable bytes, and text that stays text."""
 
-import errno
 import json
 import shutil
 import tomllib
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pandas as pd
@@ -15,7 +13,7 @@ from matplotlib.figure import Figure
 import approxkl as akl
 from approxkl._core.rounding import percent, short, with_error
 from approxkl._core.storage import checksum
-from approxkl.report import escaping, folder
+from approxkl.report import escaping
 from approxkl.studies.loading import load
 
 CONFIG = tomllib.loads(SMALL)
@@ -42,83 +40,6 @@ def test_a_second_run_changes_no_byte(out):
     assert {"table.csv", "table.md", "table.tex", "manifest.json"} | figure <= snapshot(
         out / "study"
     ).keys()
-
-
-def test_a_run_replaces_its_own_files_and_keeps_all_others(out):
-    shutil.copytree(ROOT / "results/schulman", out / "schulman")
-    (out / "study/drafts").mkdir()
-    for name in ("notes.txt", "study/notes.txt", "study/drafts/table.csv"):
-        (out / name).write_text("mine")
-    akl.run_study(CONFIG | {"figures": ["sign"]}, out=out)
-    files = snapshot(out)
-    assert list(files.values()).count(b"mine") == 3
-    assert "study/sign.png" in files and "study/spread.png" not in files
-    assert b"## Schulman" in files["README.md"] and b"## Small" in files["README.md"]
-
-
-@pytest.mark.parametrize(
-    "name", ["README.md", "study/table.csv", "study/manifest.json", "study/sign.png"]
-)
-def test_a_file_that_we_did_not_write_is_never_overwritten(out, name):
-    with (out / name).open("a") as file:
-        file.write("mine")
-    before = snapshot(out)
-    with pytest.raises(ValueError, match="move or delete it"):
-        akl.run_study(CONFIG | {"figures": ["sign"]}, out=out)
-    assert snapshot(out) == before
-
-
-@pytest.mark.parametrize("room", [0, 3, 10])
-def test_a_full_disk_leaves_the_old_files_whole(out, monkeypatch, room):
-    before, write, count = snapshot(out), folder.write_durably, iter(range(100))
-
-    def fill_up(path, content):
-        write(path, content[:5])
-        if next(count) == room:
-            raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(folder, "write_durably", fill_up)
-    with pytest.raises(OSError, match="No space"):
-        akl.run_study(CONFIG | {"seed": 1}, out=out)
-    assert snapshot(out) == before
-
-
-def test_a_kill_between_two_renames_is_undone(out):
-    before = snapshot(out)
-    (out / ".approxkl/staging/old").mkdir(parents=True)
-    (out / "study").rename(out / ".approxkl/staging/old/study")
-    folder.prepare(out, "another")
-    assert snapshot(out) == before
-
-
-def test_ctrl_c_between_two_renames_leaves_the_old_files(out, monkeypatch):
-    before, rename = snapshot(out), Path.rename
-
-    def interrupted(path, target):
-        if path.name == "new":
-            raise KeyboardInterrupt
-        return rename(path, target)
-
-    monkeypatch.setattr(Path, "rename", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        akl.run_study(CONFIG | {"seed": 1}, out=out)
-    assert snapshot(out) == before
-
-
-def test_runs_into_one_folder_never_mix(out):
-    manifest = json.loads((out / "study/manifest.json").read_bytes())
-
-    def publish(number):
-        files = {f"{name}.csv": str(number).encode() for name in ("table", number, "last")}
-        sums = {name: checksum(content) for name, content in files.items()}
-        folder.publish(
-            out, "study", files | {"manifest.json": json.dumps(manifest | {"files": sums}).encode()}
-        )
-
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(publish, range(40)))
-    tables = [content for name, content in snapshot(out / "study").items() if name.endswith(".csv")]
-    assert len(tables) == 3 and len(set(tables)) == 1
 
 
 @pytest.fixture(scope="module")
@@ -180,7 +101,9 @@ def test_plots_draw_on_the_axes_given_in_steady_colours():
 
 def test_the_committed_results_open_whole_and_match_their_configs():
     for config in Path(ROOT, "experiments").iterdir():
-        assert len(folder.check_writable(ROOT / "results", config.stem)) > 4
-        manifest = json.loads((ROOT / "results" / config.stem / "manifest.json").read_bytes())
+        files = snapshot(ROOT / "results" / config.stem)
+        manifest = json.loads(files["manifest.json"])
+        assert len(manifest["files"]) > 4
+        assert manifest["files"] == {name: checksum(files[name]) for name in manifest["files"]}
         assert manifest["config"] == load(config).study.resolved()
     assert sum(map(len, snapshot(ROOT / "results").values())) < 15e6

@@ -36,7 +36,7 @@ def audit(options: Namespace) -> int:
         from approxkl.report import folder
         from approxkl.studies import audit_files
 
-        folder.prepare(options.out, audit_files.NAME)
+        folder.prepare(options.out, audit_files.NAME, "audit")
     paths = options.files or [EXAMPLE]
     kept: list[Rollouts] = []  # the last step's, which the report of a single step draws
 

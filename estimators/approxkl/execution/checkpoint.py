@@ -1,9 +1,7 @@
 """Running a study's jobs, so that an interrupted run resumes from its finished parts."""
 
 import io
-import os
 import time
-import uuid
 import zipfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from approxkl._core.storage import write_durably
+from approxkl._core.storage import replace_durably
 from approxkl.execution.jobs import Row, Runner, State, Task
 from approxkl.execution.work import Work, pack, unpack
 
@@ -45,15 +43,11 @@ def restore(path: Path | None) -> Progress:
 
 
 def save(path: Path, done: Progress) -> None:
-    buffer, temporary = io.BytesIO(), path.with_suffix(f".{uuid.uuid4().hex}")
+    buffer = io.BytesIO()
     state: dict[str, Any] = {f"state {name}": values for name, values in done.state.items()}
     counts = [done.jobs, done.parts, done.all_parts]
     np.savez(buffer, rows=pack(done.rows), counts=counts, **state)
-    try:
-        write_durably(temporary, buffer.getvalue())
-        os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    replace_durably(path, buffer.getvalue())
 
 
 def run_all(

@@ -1,114 +1,178 @@
-"""Writing into a results folder, so that a study's files are wholly old or wholly new.
+"""Writing into a results folder, without ever moving or deleting a file that is not ours.
 
-A study is built beside its place and renamed into it, once the old folder has been renamed aside.
-If a kill falls between the two, the next run puts the old folder back. A manifest lists what we
-wrote, with checksums, and nothing else is ever replaced.
+A manifest lists what we wrote, with checksums. A study's new files are written aside, its old ones
+are moved out, and only then are the new ones moved in, so the two are never mixed. The folder
+itself stays where it is, since it may hold a user's files or be their working directory.
 """
 
 import json
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 from filelock import FileLock
 
-from approxkl._core.storage import checksum, write_durably
+from approxkl._core.storage import checksum, replace_durably, write_durably
 from approxkl.report.escaping import slug
 from approxkl.report.files import FORMAT_VERSION, MANIFEST
 from approxkl.report.index import index_of
 from approxkl.report.snippets import label_for
 
+Kind: TypeAlias = Literal["study", "audit"]
+
 INDEX = "README.md"
+_WORKSPACE = ".approxkl"
 _LABEL = re.compile(rb"\\label{.*?}")
 _CURE = "move or delete it, or choose another --out"
 
 
 def workspace(out: Path) -> Path:
     """Return the hidden folder for locks, checkpoints and files not yet in place."""
-    folder = out / ".approxkl"
+    folder = out / _WORKSPACE
     folder.mkdir(parents=True, exist_ok=True)
-    if not (folder / ".gitignore").exists():
+    if not os.path.lexists(folder / ".gitignore"):
         (folder / ".gitignore").write_text("*\n")
     return folder
 
 
-def prepare(out: Path, name: str) -> None:
+def prepare(out: Path, name: str, kind: Kind = "study") -> None:
     """Before any work, undo what a killed run left, and refuse a folder that cannot be written."""
-    if (out / ".approxkl/staging/old").is_dir():
-        with locked(out):
-            pass
-    check_writable(out, name)
+    with _locked(out) if (out / _WORKSPACE).is_dir() else nullcontext():
+        _check_writable(out, name, kind)
 
 
-def check_writable(out: Path, name: str, files: Iterable[str] = ()) -> set[str]:
-    """Refuse if writing would lose anything. Return the files of ours that are there."""
-    for path in (out, out / name):
+def publish(
+    out: Path, name: str, files_for: Callable[[str], Mapping[str, bytes]], kind: Kind = "study"
+) -> str:
+    """Replace one study's files and renew the index. Return the study's name in LaTeX labels.
+
+    `files_for` is given that label under the lock, so that no other run can take it meanwhile.
+    """
+    with _locked(out) as staging:
+        target, new, old = out / name, staging / "new", staging / "old" / name
+        label = _label_in(out, name)
+        files = files_for(label)
+        new.mkdir(parents=True)
+        for file, content in files.items():
+            write_durably(new / file, content)
+        index = index_of(_manifests(out) | {name: json.loads(files[MANIFEST])})
+        write_durably(staging / INDEX, _signed(index).encode())
+        _check_writable(out, name, kind, files)
+        target.mkdir(exist_ok=True)
+        old.mkdir(parents=True)
+        _move(reversed(_ours(target)), old)
+        _move(_ours(new), target)
+    return label
+
+
+def _check_writable(out: Path, name: str, kind: Kind, files: Iterable[str] = ()) -> None:
+    """Refuse if writing would lose anything."""
+    target = out / name
+    for path in (out, target):
         if path.exists() and not path.is_dir():
             raise ValueError(f"{path} is a file, not a folder: {_CURE}")
-    if (out / name).is_symlink():
-        raise ValueError(f"{out / name} is a link, which a new folder would replace: {_CURE}")
+    if target.is_symlink():
+        raise ValueError(f"{target} is a link, to a folder that other runs may write: {_CURE}")
     if os.path.lexists(out / INDEX) and not _is_our_index(out / INDEX):
         raise ValueError(f"{out / INDEX} was not written by approxkl, or was edited: {_CURE}")
-    manifest = _manifest(out / name) or {}
+    manifest = _manifest(target) or {}
     if manifest.get("version", 0) > FORMAT_VERSION:
-        raise ValueError(f"{out / name} was written by a later approxkl: upgrade, or {_CURE}")
-    ours = dict(manifest.get("files", {}))
-    for file in sorted({"table.csv", "table.md", "table.tex", MANIFEST, *files, *ours}):
-        path = out / name / file
-        if not os.path.lexists(path) or (file == MANIFEST and manifest):
-            continue
-        if not path.is_file() or checksum(path.read_bytes()) != ours.get(file):
-            cause = "was edited" if file in ours else "was not written by approxkl"
-            raise ValueError(f"{path} {cause}: {_CURE}")
-    return {*ours, MANIFEST}
+        raise ValueError(f"{target} was written by a later approxkl: upgrade, or {_CURE}")
+    if manifest and ("audit" in manifest) != (kind == "audit"):
+        held = "a study" if kind == "audit" else "an audit"
+        raise ValueError(f"{target} holds {held}, which this {kind} would replace: {_CURE}")
+    listed, ours = manifest.get("files", {}), _ours(target)
+    for file in sorted({"table.csv", "table.md", "table.tex", MANIFEST, *files, *listed}):
+        if os.path.lexists(target / file) and target / file not in ours:
+            cause = "was edited" if file in listed else "was not written by approxkl"
+            raise ValueError(f"{target / file} {cause}: {_CURE}")
 
 
-def publish(out: Path, name: str, files: Mapping[str, bytes]) -> None:
-    """Replace one study's files, keep whatever else is in its folder, and renew the index."""
-    with locked(out) as scratch:
-        ours, target, staged = check_writable(out, name, files), out / name, scratch / "new"
-        staged.mkdir()
-        for file, content in files.items():
-            write_durably(staged / file, content)
-        index = index_of(_manifests(out) | {name: json.loads(files[MANIFEST])})
-        write_durably(scratch / INDEX, _signed(index).encode())
-        if target.exists():
-            shutil.copytree(
-                target,
-                staged,
-                symlinks=True,
-                ignore=lambda folder, _: ours if Path(folder) == target else (),
-                copy_function=_link_or_copy,
-                dirs_exist_ok=True,
-            )
-            (scratch / "old").mkdir()
-            target.rename(scratch / "old" / name)
-        staged.rename(target)
-        os.replace(scratch / INDEX, out / INDEX)
+@contextmanager
+def _locked(out: Path) -> Iterator[Path]:
+    """Hold the folder against other runs, and yield the place for files on their way in or out."""
+    staging = workspace(out) / "staging"
+    with FileLock(staging.with_name("lock")):
+        _settle(out, staging)
+        try:
+            yield staging
+        finally:
+            _settle(out, staging)
 
 
-def label_in(out: Path, name: str) -> str:
+def _settle(out: Path, staging: Path) -> None:
+    """Finish a swap whose manifest has arrived, and undo any other. This may be killed too."""
+    new = staging / "new"
+    for old in list(staging.glob("old/*/")):
+        target = out / old.name
+        if _manifest(target) and not _manifest(new):
+            if _is_our_index(out / INDEX) or not os.path.lexists(out / INDEX):
+                with suppress(FileNotFoundError):  # it was moved before the kill
+                    os.replace(staging / INDEX, out / INDEX)
+            for path in _ours(old):
+                path.unlink()
+        else:
+            target.mkdir(exist_ok=True)
+            _move(_as_listed(target, _manifest(new)), new)
+            _move(sorted(old.iterdir()), target)
+        if any(old.iterdir()):  # it changed since the check, or another file has its place
+            old.rename(target / f"recovered-{uuid.uuid4().hex[:8]}")
+        else:
+            old.rmdir()
+    shutil.rmtree(new, ignore_errors=True)
+    (staging / INDEX).unlink(missing_ok=True)
+
+
+def _move(paths: Iterable[Path], folder: Path) -> None:
+    """Move each whose place is free."""
+    for path in paths:
+        if not os.path.lexists(folder / path.name):
+            path.rename(folder / path.name)
+
+
+def _ours(folder: Path) -> list[Path]:
+    """Return the files that are as the folder's manifest lists them, and last that manifest."""
+    manifest = _manifest(folder) if _is_plain_file(folder / MANIFEST) else None
+    return [*_as_listed(folder, manifest), folder / MANIFEST] if manifest else []
+
+
+def _as_listed(folder: Path, manifest: Mapping[str, Any] | None) -> list[Path]:
+    listed = (manifest or {}).get("files", {})
+    return [
+        path
+        for path in sorted(folder.iterdir())
+        if path.name in listed
+        and _is_plain_file(path)
+        and checksum(path.read_bytes()) == listed[path.name]
+    ]
+
+
+def _is_plain_file(path: Path) -> bool:
+    return path.is_file() and not path.is_symlink()  # we write no links
+
+
+def _label_in(out: Path, name: str) -> str:
     """Return a study's name in LaTeX labels: the one that it has, or one that no other has."""
-    manifests = _manifests(out) if out.is_dir() else {}
+    manifests = _manifests(out)
     labels = {study: slug(one.get("label", study)) for study, one in manifests.items()}
-    return (
-        labels[name]
-        if "label" in manifests.get(name, ())
-        else label_for(name, [label for study, label in labels.items() if study != name])
-    )
+    if "label" in manifests.get(name, ()):
+        return labels[name]
+    return label_for(name, [label for study, label in labels.items() if study != name])
 
 
 def write_figure(out: Path, files: Mapping[str, bytes]) -> None:
     """Write a redrawn figure. Its snippet signs its files, and only signed ones are replaced."""
     [snippet] = [name for name in files if name.endswith(".tex")]
-    old = {name: (out / name).read_bytes() for name in files if (out / name).is_file()}
+    old = {name: (out / name).read_bytes() for name in files if _is_plain_file(out / name)}
     signature, _, body = old.get(snippet, b"").partition(b"\n")
     for name in (name for name in files if os.path.lexists(out / name)):
-        if name not in old or _mark(body if name == snippet else old[name]) not in signature:
+        is_signed = name in old and _mark(body if name == snippet else old[name]) in signature
+        if not is_signed and old.get(name) != files[name]:  # as after a failure part of the way
             raise ValueError(f"{out / name} was edited, or is no redrawn figure: {_CURE} or --name")
     if body and _LABEL.findall(body) != _LABEL.findall(files[snippet]):
         raise ValueError(f"{out / snippet} is another study's figure: {_CURE} or --name")
@@ -117,31 +181,11 @@ def write_figure(out: Path, files: Mapping[str, bytes]) -> None:
     out.mkdir(parents=True, exist_ok=True)
     signature = b" ".join([b"% Written by approxkl.", *map(_mark, files.values())])
     for name, content in {**files, snippet: signature + b"\n" + files[snippet]}.items():
-        write_durably(out / name, content)
+        replace_durably(out / name, content)
 
 
 def _mark(content: bytes) -> bytes:
     return checksum(content)[:12].encode()
-
-
-@contextmanager
-def locked(out: Path) -> Iterator[Path]:
-    """Hold the folder against other runs, and yield an empty place for new files."""
-    scratch = workspace(out) / "staging"
-
-    def tidy() -> None:
-        for old in scratch.glob("old/*"):  # stopped between the two renames
-            if not (out / old.name).exists():
-                old.rename(out / old.name)
-        shutil.rmtree(scratch, ignore_errors=True)
-
-    with FileLock(scratch.with_name("lock")):
-        tidy()
-        scratch.mkdir()
-        try:
-            yield scratch
-        finally:
-            tidy()
 
 
 def _manifests(out: Path) -> dict[str, dict[str, Any]]:
@@ -167,12 +211,5 @@ def _signed(index: str) -> str:
 
 
 def _is_our_index(path: Path) -> bool:
-    text = path.read_text("utf-8", errors="replace") if path.is_file() else ""
+    text = path.read_text("utf-8", errors="replace") if _is_plain_file(path) else ""
     return text == _signed(text.partition("\n")[2])
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copy2(source, target)

@@ -148,7 +148,9 @@ def _write(out: Path, table: pd.DataFrame, shown: Presentation, result: Audit | 
         replace(chart, looks=looks_for(chart.series, {}) | {_EXACT: Look("#000000")})
         for chart in shown.charts
     ]
-    files = files_of(
-        Destination(NAME, NAME), {"table": table}, replace(shown, charts=charts), about
-    )
-    folder.publish(out, NAME, files)
+
+    def files_for(label: str) -> dict[str, bytes]:
+        to = Destination(NAME, label)
+        return files_of(to, {"table": table}, replace(shown, charts=charts), about)
+
+    folder.publish(out, NAME, files_for, "audit")

@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from glob import escape
 from pathlib import Path
 from typing import Any
@@ -157,17 +157,19 @@ class Plan:
         results = study.results(table, roster)
         sides = {s: one for s, one in study.side_tables(results, self.lineup).items() if len(one)}
         presenter = Presenter(study, results.with_side_tables(sides), roster)
-        label = label_for(name) if self.out is None else folder.label_in(self.out, name)
-        to = Destination(name, label, presenter.report.cited_parts)
         with under(self.loaded.source):
             shown, about = presenter.shown, presenter.for_the_index()
             labels = Labels(presenter.report.labels)
-        if self.out is not None:
-            about = {**self.about, "roster": asdict(roster), **about}
+        destination = partial(Destination, name, cited_parts=presenter.report.cited_parts)
+
+        def files_for(label: str) -> dict[str, bytes]:
+            manifest = {**self.about, "roster": asdict(roster), **about}
             config = {"config.toml": self.loaded.text} if self.loaded.text else {}
-            files = files_of(to, {"table": table, **sides}, shown, about, labels, config)
-            folder.publish(self.out, name, files)
-        return StudyResult(table, presenter, to)
+            tables = {"table": table, **sides}
+            return files_of(destination(label), tables, shown, manifest, labels, config)
+
+        label = label_for(name) if self.out is None else folder.publish(self.out, name, files_for)
+        return StudyResult(table, presenter, destination(label))
 
     def forget(self) -> None:
         """Delete this study's checkpoints, once there is nothing left to resume."""
