@@ -136,8 +136,10 @@ def about_the_ratio(evidence: Evidence, relies_on_it: Floats | bool) -> Iterator
         ),
     )
     score = np.where(is_open, _score(sums.ratio.total, sums.ratio.squares, sums.tokens), 0)
-    yield Doubt("ratio-mean", (score < -_SUSPECT) & relies_on_it, below)
-    yield Doubt("ratio-mean", (score < -_CLEAR) & ~np.asarray(relies_on_it), below, is_grave=False)
+    # Draws that may not be q's bias every estimator, and a low mean of r is their only sign.
+    is_biased = np.asarray(relies_on_it) | (not evidence.on_policy)
+    yield Doubt("ratio-mean", (score < -_SUSPECT) & is_biased, below)
+    yield Doubt("ratio-mean", (score < -_CLEAR) & ~is_biased, below, is_grave=False)
 
 
 def low_precision(evidence: Evidence, stderr: Floats | float = np.inf) -> Doubt:

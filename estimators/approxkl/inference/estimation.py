@@ -23,6 +23,7 @@ def estimate(
     aggregate: Aggregate = "token-mean",
     length: float | None = None,
     confidence: float = 0.95,
+    on_policy: bool = False,
 ) -> Estimate:
     """Estimate KL(q‖p) from independent draws (1-D), or from sequences × tokens (2-D).
 
@@ -47,6 +48,10 @@ def estimate(
         `length`.
     confidence
         Of the interval.
+    on_policy
+        Pass True if you know that these are draws of exactly the distribution that `logprob`
+        scores, or `sampler_logprob` if that is given: with no top-p, top-k or temperature that the
+        scores leave out. Otherwise a mean of r that is clearly below 1 is not reliable.
 
     Returns
     -------
@@ -73,7 +78,9 @@ def estimate(
             "with a value for each draw, or measure this one with simulate"
         )
     confidence = checks.number("confidence", confidence, above=0, below=1)
-    sample = gather(logprob, ref_logprob, mask, groups, sampler_logprob, aggregate, length)
+    sample = gather(
+        logprob, ref_logprob, mask, groups, sampler_logprob, aggregate, length, on_policy
+    )
     return measure(sample, chosen, confidence)
 
 

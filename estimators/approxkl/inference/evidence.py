@@ -22,17 +22,24 @@ class Evidence:
     sums: Sums
     clusters: Clusters
     empty_rows: tuple[int, ...] = ()
+    on_policy: bool = True  # whether the draws are known to be q's, as simulated ones are
 
     @classmethod
     def of(
-        cls, sums: Sums, groups: Floats | None, unit: str, aggregate: str, length: float | None
+        cls,
+        sums: Sums,
+        groups: Floats | None,
+        unit: str,
+        aggregate: str,
+        length: float | None,
+        on_policy: bool,
     ) -> "Evidence":
         """Take one batch's sums, on the host, and each row's group as a number."""
         is_kept = sums.rows.tokens > 0
         sums, groups = sums.only(is_kept), None if groups is None else groups[is_kept]
         clusters = Clusters.of(sums.rows.tokens.astype(int), aggregate, length, groups, unit)
         empty = np.flatnonzero(~is_kept).tolist() if unit == "sequence" else ()
-        return cls(sums, clusters, tuple(empty))
+        return cls(sums, clusters, tuple(empty), on_policy)
 
     @classmethod
     def of_draws(cls, log_ratio: Floats) -> "Evidence":

@@ -92,6 +92,7 @@ class Meter:
         aggregate: Aggregate = "token-mean",
         length: float | None = None,
         confidence: float = 0.95,
+        on_policy: bool = False,
         reset: bool = False,
     ) -> Estimate:
         """Return `auto`'s estimate, with arguments as for `estimate`; NaN if no token counted.
@@ -101,7 +102,7 @@ class Meter:
         confidence = checks.number("confidence", confidence, above=0, below=1)
         Clusters.of(np.ones(1), aggregate, length)  # bad options must not wait for data
         self._updates = [update.on_host() for update in self._updates]
-        estimate = _estimate(self._updates, aggregate, length, confidence)
+        estimate = _estimate(self._updates, aggregate, length, confidence, on_policy)
         if reset:
             self._updates = []
         return estimate
@@ -123,7 +124,7 @@ def merged(meters: Sequence[Meter]) -> Meter:
 
 def readings(meter: Meter) -> dict[str, float]:
     """Return what a trainer should log of a token mean: nothing, if no token counted."""
-    if not (best := meter.result()).clusters:
+    if not (best := meter.result(on_policy=True)).clusters:
         return {}
     sums = Sums.joined([update.sums for update in meter._updates])
     totals = {"k1": sums.rows.k1.sum(), "k3": sums.rows.k3.sum()}
@@ -147,7 +148,7 @@ def _require_alike(updates: list[_Update]) -> None:
 
 
 def _estimate(
-    updates: list[_Update], aggregate: str, length: float | None, confidence: float
+    updates: list[_Update], aggregate: str, length: float | None, confidence: float, on_policy: bool
 ) -> Estimate:
     if not updates:
         return _nothing("sequence", 0, confidence)
@@ -156,7 +157,7 @@ def _estimate(
         return _nothing(unit, sums.unusable, confidence)
     labels = [update.labels for update in updates if update.labels]
     numbers = numbered(labels) if labels else None
-    evidence = Evidence.of(sums, numbers, unit, aggregate, length)
+    evidence = Evidence.of(sums, numbers, unit, aggregate, length, on_policy)
     verdict = intervals.bracketed(evidence, confidence)
     if numbers is not None:
         verdict = replace(verdict, doubts=(*verdict.doubts, _unlabelled(numbers)))

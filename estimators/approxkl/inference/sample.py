@@ -72,6 +72,7 @@ def gather(
     sampler_logprob: Array = None,
     aggregate: str = "token-mean",
     length: float | None = None,
+    on_policy: bool = True,
 ) -> Sample:
     """Check the arrays, and sum what counts."""
     batch = Batch.of(logprob, ref_logprob, mask, sampler_logprob)
@@ -84,7 +85,7 @@ def gather(
     numbers = None if groups is None else numbered([Labels.of(groups, len(batch.counted))])
     if numbers is not None and (numbers == MISSING).any():
         raise ValueError(f"groups has no label at row {(numbers == MISSING).argmax()}")
-    return Sample(batch, Evidence.of(sums, numbers, batch.unit, aggregate, length))
+    return Sample(batch, Evidence.of(sums, numbers, batch.unit, aggregate, length, on_policy))
 
 
 def _refuse_gaps(batch: Batch) -> None:
