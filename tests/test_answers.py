@@ -356,16 +356,47 @@ REPORT = {
 }  # fmt: skip
 
 
-def test_prose_is_filled_in_and_never_outlives_its_estimators():
-    config = tomllib.loads(SMALL) | {"report": REPORT}
-    study = akl.run_study(config)
+def test_prose_is_filled_in():
+    study = akl.run_study(tomllib.loads(SMALL) | {"report": REPORT})
     [row] = study.table.query("`p.mean` == 1 and estimator == 'k1'").itertuples()
     assert study.findings == [f"Yes. It is 2, or {row.std:.4f} ± {row.std_se:.4f}."]
     assert study.figures["spread"].caption.startswith("Look at 2. ")
     assert not study.figure("spread", estimators="k1").caption.startswith("Look")
-    more = akl.run_study(config, estimators=["capped"])
-    assert "Yes" not in more.findings[0] and not more.figures["spread"].caption.startswith("Look")
-    assert more.numbers["far"] == approx(2)
+
+
+PAPER = """
+estimators = "k1"
+samples = 100
+figures = "spread"
+pairs = [{ q = { family = "normal" }, p = { family = "normal", mean = 1 } }]
+
+[report]
+answer = "Ours has {ours} of noise, and theirs {theirs}."
+figures.spread.point = "See {ours}."
+headline = { caption = "My table.", of = "std" }
+numbers.ours = { of = "exact_std", where = { estimator = "mine" } }
+numbers.theirs = { of = "exact_std" }  # of the one estimator that this config lists
+"""
+
+
+def test_a_users_prose_stands_beside_added_estimators(cli):
+    Path("paper.toml").write_text(PAPER)
+    Path("mine.py").write_text("def mine(a, b): return 3 * (a - b)")
+    answer = "Ours has 3 of noise, and theirs 1."
+    status, printed, _ = cli("run", "paper.toml", "--estimator", "mine=mine.py:mine")
+    assert status == 0 and answer in printed and "My table." in printed
+    assert answer in Path("results/README.md").read_text("utf-8")
+    study = akl.read_study("results/paper")
+    assert study.findings == [answer] and study.headline[0].startswith("My table.")
+    assert cli("figure", "results/paper", "spread")[1].startswith("See 3. ")
+
+
+def test_a_bundled_studys_prose_is_set_aside_beside_added_estimators(tmp_path):
+    ran = akl.run_study(bundled()["direction"], estimators="capped", out=tmp_path)
+    for study in (ran, akl.read_study(tmp_path / "direction")):
+        assert study.findings[1].startswith("The two directions differ most")
+        assert not study.figures["directions"].caption.startswith("On q's draws")
+        assert study.numbers["own"] == approx(0.794, abs=5e-4)
 
 
 @pytest.mark.parametrize(

@@ -8,15 +8,20 @@ STARTER = Path(__file__).with_name("starter.toml")
 
 
 def bundled() -> dict[str, Path]:
-    """Return them in order: from bundled/ in a wheel, or experiments/ in a checkout."""
-    package = Path(__file__).parent.parent
-    folder = (
-        package / "bundled"
-        if (package / "bundled").is_dir()
-        else package.parents[1] / "experiments"
-    )
-    paths = sorted(folder.glob("*.toml"), key=lambda path: (_order(path), path.name))
+    """Return them in order."""
+    paths = sorted(_folder().glob("*.toml"), key=lambda path: (_order(path), path.name))
     return {path.stem: path for path in paths}
+
+
+def is_bundled(path: Path) -> bool:
+    return path.resolve().parent == _folder().resolve()
+
+
+def _folder() -> Path:
+    """Return bundled/ in a wheel, or experiments/ in a checkout."""
+    package = Path(__file__).parent.parent
+    in_a_wheel = package / "bundled"
+    return in_a_wheel if in_a_wheel.is_dir() else package.parents[1] / "experiments"
 
 
 def _order(path: Path) -> float:

@@ -19,7 +19,7 @@ class Roster:
     added: Sequence[str] = ()
     left_out: Sequence[str] = ()
     baseline: str | None = None
-    is_changed: bool = False  # whether the run added to the config's estimators, or varied them
+    omits_prose: bool = False  # a bundled study's speaks only of its own estimators
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,6 @@ class Lineup:
     estimators: Mapping[str, Estimator]  # by title
     added: frozenset[str] = frozenset()  # the labels that the config does not list
     left_out: tuple[str, ...] = ()  # a sentence for each that cannot serve
-    is_changed: bool = False
 
     @classmethod
     def of(cls, listed: list[Any], added: AddedEstimators) -> "Lineup":
@@ -39,7 +38,7 @@ class Lineup:
                 if one.reads == "log-probs":  # so that a failure comes before any work
                     one.values(MILD if one.per_batch else MILD.map(lambda v: v.ravel()))
         names = {one.label for one in requests if not any(one.source == o.source for o in own)}
-        return cls(estimators, frozenset(names), is_changed=bool(added.requests or added.vary))
+        return cls(estimators, frozenset(names))
 
     def serving(self, check: Callable[[Estimator], object]) -> "Lineup":
         """Leave out the added estimators that `check` refuses, since one run has many studies."""

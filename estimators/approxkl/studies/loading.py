@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from approxkl._core import checks
 from approxkl._core.text import open_text, read_toml
-from approxkl.studies.bundle import bundled
+from approxkl.studies.bundle import bundled, is_bundled
 from approxkl.studies.kinds.arithmetic import ArithmeticStudy
 from approxkl.studies.kinds.coefficients import ControlVariateStudy
 from approxkl.studies.kinds.gradients import GradientsStudy
@@ -38,6 +38,7 @@ class Loaded:
     source: str  # for messages
     study: Study
     text: str = ""  # of its file
+    is_bundled: bool = False
 
 
 def load(config: Config) -> Loaded:
@@ -58,7 +59,8 @@ def load(config: Config) -> Loaded:
             raise ValueError("its name cannot be that of a results folder: rename the file")
         study = _study_of(read_toml(path), path.stem).located(path.parent)
         with open_text(path) as file:
-            return Loaded(path.stem, str(path), study, file.read().replace("\r\n", "\n"))
+            text = file.read().replace("\r\n", "\n")
+    return Loaded(path.stem, str(path), study, text, is_bundled(path))
 
 
 def _study_of(keys: dict[str, Any], name: str) -> Study:

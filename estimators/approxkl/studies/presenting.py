@@ -1,10 +1,10 @@
 """From a study's tables to all that is said and drawn of them. Nothing here samples."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,8 @@ from approxkl.studies.prose import FigureKeys, Report, filled
 from approxkl.studies.schema import under
 from approxkl.studies.selection import selected
 from approxkl.studies.study import Show, Study
+
+Found = TypeVar("Found")
 
 
 @dataclass(frozen=True)
@@ -48,14 +50,17 @@ class Presenter:
         shown = sum((shown for _, shown in self._whole), Presentation())
         tables = self.study.tables(self.results)
         headline = Presentation(headline=shown.headline) if shown.headline else tables
-        if self.report.headline and not self.roster.is_changed:
+        if self.report.headline and not self.roster.omits_prose:
             with under("report.headline"):
-                headline = self.report.headline.made_from(self.results)
+                headline = self._found(self.report.headline.made_from)
         numbers: dict[str, Number] = {**tables.numbers, **shown.numbers, **headline.numbers}
         for name, quantity in self.report.numbers.items():
-            # Added estimators may make a number ambiguous, which must not cost the run.
-            with suppress(*[ValueError] * self.roster.is_changed), under(f"report.numbers.{name}"):
-                numbers[name] = quantity.found_in(self.results)
+            try:
+                with under(f"report.numbers.{name}"):
+                    numbers[name] = self._found(quantity.found_in)
+            except ValueError:
+                if not self.roster.omits_prose:  # or nothing quotes it
+                    raise
         name_of = Labels(self.report.labels).text
         sheets = [
             replace(
@@ -67,15 +72,25 @@ class Presenter:
         ]
         return Presentation([], shown.findings, sheets, tables.sheets, numbers)
 
+    def _found(self, find: Callable[[Results], Found]) -> Found:
+        """Look among all rows; or, if added estimators make that ambiguous, the config's own."""
+        try:
+            return find(self.results)
+        except ValueError:
+            if self.roster.added:
+                is_added = self.results.table["label"].isin(self.roster.added)
+                with suppress(ValueError):
+                    return find(self.results.only(~is_added))
+            raise
+
     def _prose(self, key: str, text: str) -> str:
-        """Prose speaks of the config's own estimators, so a run that has others goes without."""
         with under(f"report.{key}"):
-            return "" if self.roster.is_changed else filled(text, self._generated.numbers)
+            return "" if self.roster.omits_prose else filled(text, self._generated.numbers)
 
     @cached_property
     def shown(self) -> Presentation:
         answer = self._prose("answer", self.report.answer)
-        findings = [answer] if answer else [*self._generated.findings, *self.roster.left_out]
+        findings = [*([answer] if answer else self._generated.findings), *self.roster.left_out]
         charts = [self.chart(name) for name in self._makers]
         return replace(self._generated, charts=charts, findings=findings)
 
@@ -90,7 +105,7 @@ class Presenter:
         advice = [{key: self._prose("advice", text) for key, text in row} for row in report.advice]
         entries = {
             "answer": self._prose("answer", report.answer),
-            "advice": [] if self.roster.is_changed else advice,
+            "advice": [] if self.roster.omits_prose else advice,
             "opening": report.opening,
             "leading": report.leading,
         }

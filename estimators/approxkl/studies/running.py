@@ -6,7 +6,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from glob import escape
 from pathlib import Path
@@ -153,7 +153,10 @@ class Plan:
     @np.errstate(all="ignore")
     def finish(self, table: pd.DataFrame) -> StudyResult:
         study, name = self.loaded.study, self.loaded.name
-        roster = study.roster(self.lineup)
+        is_changed = bool(self.added.requests or self.added.vary)
+        roster = replace(
+            study.roster(self.lineup), omits_prose=is_changed and self.loaded.is_bundled
+        )
         results = study.results(table, roster)
         sides = {s: one for s, one in study.side_tables(results, self.lineup).items() if len(one)}
         presenter = Presenter(study, results.with_side_tables(sides), roster)

@@ -59,7 +59,7 @@ class Study(Keys):
 
     def roster(self, lineup: Lineup) -> Roster:
         added = sorted(lineup.added & lineup.titles.keys())
-        return Roster(lineup.varied, added, lineup.left_out, is_changed=lineup.is_changed)
+        return Roster(lineup.varied, added, lineup.left_out)
 
     def results(self, table: pd.DataFrame, roster: Roster) -> Results:
         results = Results.of(table, self.described_grids(), roster.varied, self.seed)
