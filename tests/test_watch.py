@@ -1,5 +1,6 @@
-"""`watch` on the real GRPOTrainer. Oracles: TRL's own `kl`, and a second scoring of its batches."""
+"""`watch` on the real GRPOTrainer. Oracles: TRL's own `kl`, and enumeration over the vocabulary."""
 
+import inspect
 import json
 import os
 import random
@@ -7,50 +8,92 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from pytest import approx
+from scipy import stats
 
 import approxkl as akl
-from approxkl.training import watching
 
 pytest.importorskip("trl")
 import torch
-from trainer import make_trainer, save_model
+import trl
+from trainer import count_passes, load_model, make_trainer, save_model
 
-NAMES = [f"approxkl/{name}" for name in ["kl", "low", "high", "k1", "k3", "mean_ratio", "reliable"]]
+INTERVAL = ["approxkl/kl", "approxkl/low", "approxkl/high"]
+SAMPLED = ["approxkl/k1", "approxkl/k3", "approxkl/mean_ratio"]
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    save_model(folder := tmp_path_factory.mktemp("model"))
-    return folder
+    return save_model(tmp_path_factory.mktemp("model"))
 
 
 def logs_of(history):
     return {log["step"]: log for log in history if "loss" in log}
 
 
-def assert_is_of(log, rows):
+def watched(trainer, dump=None):
+    """Train, and return each log with the rows of its step."""
+    akl.watch(trainer, dump=dump)
+    trainer.train()
+    logs = logs_of(trainer.state.log_history)
+    assert max(logs) == trainer.args.max_steps
+    return [(log, [row for row in trainer.seen if row["step"] == n]) for n, log in logs.items()]
+
+
+def joined(rows, name):
+    return np.concatenate([row[name] for row in rows])
+
+
+def groups_of(rows):
+    prompts = [row["groups"] for row in rows]
+    return np.array(prompts if len(set(prompts)) > 1 else range(len(rows)))
+
+
+def assert_is_sampled(log, rows):
     q, p, old = ([row[n] for row in rows] for n in ("logprob", "ref_logprob", "sampler_logprob"))
-    best = akl.estimate(q, p, sampler_logprob=old, groups=[row["groups"] for row in rows])
+    best = akl.estimate(q, p, sampler_logprob=old, groups=groups_of(rows))
     q, p, old = map(np.concatenate, (q, p, old))
     d, weight = p - q, np.exp(q - old)
     means = [(weight * one).mean() for one in (-d, np.expm1(d) - d, np.exp(d) - 1)]
-    expected = [best.value, *best.interval, *means[:2], 1 + means[2], float(best.reliable)]
-    assert [log[name] for name in NAMES] == approx(expected, rel=1e-3, abs=1e-6)
+    expected = [best.value, *best.interval, *means[:2], 1 + means[2]]
+    assert [log[name] for name in INTERVAL + SAMPLED] == approx(expected, rel=1e-3, abs=1e-6)
+    assert (log["approxkl/reliable"], log["approxkl/from_logits"]) == (best.reliable, 0)
 
 
-def assert_audit_agrees(cli, folder, logs):
+def assert_is_exact(log, rows, rel=1e-3):
+    """The interval is Student's, for a ratio of sums over prompts."""
+    rows = [row for row in rows if row["exact_kl"]]
+    group = np.unique(groups_of(rows), return_inverse=True)[1]
+    sums, sizes = (np.bincount(group, [f(row["exact_kl"]) for row in rows]) for f in (sum, len))
+    kl, count = sums.sum() / sizes.sum(), len(sums)
+    error = np.std(sums - kl * sizes, ddof=1) * count**0.5 / sizes.sum()
+    reach = stats.t.ppf(0.975, count - 1) * error
+    expected = [kl, max(kl - reach, 0), kl + reach]
+    assert [log[name] for name in INTERVAL] == approx(expected, abs=rel * expected[2] + 1e-9)
+    assert log["approxkl/reliable"] == log["approxkl/from_logits"] == 1
+    assert log.keys() >= {*SAMPLED}
+
+
+def k1_score(steps):
+    """Return how many exact standard errors k1 is from the KL: about 1, for q's own draws."""
+    rows = [row for _, some in steps for row in some]
+    errors = joined(rows, "logprob") - joined(rows, "ref_logprob") - joined(rows, "exact_kl")
+    return abs(errors.sum()) / joined(rows, "k1_variance").sum() ** 0.5
+
+
+def assert_audit_agrees(cli, folder, history):
     cli("recipes")  # which takes what the trainer printed
-    status, output, _ = cli("audit", folder, "--json", "--strict")
-    audited = {one["step"]: one["recommended"] for one in json.loads(output)["steps"]}
-    assert status == 0 and audited.keys() == logs.keys()
-    for step, best in audited.items():
-        logged = [logs[step][name] for name in NAMES[:3]]
-        assert [best["value"], *best["interval"]] == approx(logged, abs=1e-9)
-        assert best["unit"] == "group"
+    audited = {one["step"]: one for one in json.loads(cli("audit", folder, "--json")[1])["steps"]}
+    assert audited.keys() == logs_of(history).keys()
+    for step, log in logs_of(history).items():
+        best = audited[step]["exact" if log["approxkl/from_logits"] else "recommended"]
+        assert [best["value"], *best["interval"]] == approx([log[n] for n in INTERVAL], abs=1e-9)
+        rollouts = akl.read_rollouts(Path(folder, f"step_{step}_mb0_rank0.npz"))
+        assert rollouts.on_policy == (not log["approxkl/from_logits"])
 
 
 @pytest.mark.parametrize(
@@ -59,30 +102,187 @@ def assert_audit_agrees(cli, folder, logs):
         {},
         {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 4},
         {"num_iterations": 2},
-        {"has_tools": True},
+        {"temperature": 0.6},
     ],
-    ids=["plain", "accumulation", "two iterations", "tool mask"],
+    ids=["plain", "accumulation", "two iterations", "temperature"],
 )
-def test_each_step_is_logged_and_dumped(cli, model, settings):
+def test_the_policys_own_draws_give_the_kl(cli, model, settings):
     trainer = make_trainer(model, "out", **settings)
-    akl.watch(trainer, dump="dumps")
-    trainer.train()
-    logs = logs_of(trainer.state.log_history)
-    assert list(logs) == [1, 2, 3, 4] and logs[4]["approxkl/low"] > 1e-3
-    for step, log in logs.items():
-        assert_is_of(log, [row for row in trainer.seen if row["step"] == step])
+    steps = watched(trainer, "dumps")
+    for log, rows in steps:
+        assert_is_sampled(log, rows)
         is_weighted = getattr(trainer.args, "use_bias_correction_kl", False)
-        if "gradient_accumulation_steps" not in settings and (is_weighted or step % 2):
+        if "gradient_accumulation_steps" not in settings and (is_weighted or log["step"] == 1):
             assert log["approxkl/k3"] == approx(log["kl"], abs=1e-6)
-    assert_audit_agrees(cli, "dumps", logs)
+    assert k1_score(steps[: 2 // trainer.num_iterations]) < 4
+    assert_audit_agrees(cli, "dumps", trainer.state.log_history)
+    assert cli("audit", "dumps", "--strict")[0] == 0
 
 
-def test_two_ranks_log_the_estimate_of_all_their_rows(cli, model):
+def test_truncated_draws_bias_k1_but_not_the_log(cli, model):
+    trainer = make_trainer(model, "out", top_k=2, drift=0.1, max_steps=4)
+    steps = watched(trainer, "dumps")
+    assert k1_score(steps) > 4
+    for log, rows in steps:
+        assert_is_exact(log, rows)
+        assert log["approxkl/k3"] == approx(log["kl"], abs=1e-6)
+    assert_audit_agrees(cli, "dumps", trainer.state.log_history)
+
+
+SAMPLERS = {
+    "top-p": {"top_p": 0.8},
+    "top-p at a temperature": {"top_p": 0.8, "temperature": 0.6},
+    "top-p, drawn once for two steps": {"top_p": 0.8, "num_iterations": 2, "max_steps": 2},
+    "min-p": {"min_p": 0.3},
+    "repetition penalty": {"repetition_penalty": 1.5},
+    "greedy": {"generation_kwargs": {"do_sample": False}},
+    "another temperature": {"temperature": 0.6, "generation_kwargs": {"temperature": 1.0}},
+    "suppressed tokens": {"generation_kwargs": {"suppress_tokens": [2, 3]}},
+    "least length": {"generation_kwargs": {"min_new_tokens": 6}},
+    "only finished rows": {"mask_truncated_completions": True},
+}
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_any_other_sampler_gets_the_exact_kl(model, tmp_path, name):
+    for log, rows in watched(make_trainer(model, tmp_path, **{"max_steps": 1} | SAMPLERS[name])):
+        assert_is_exact(log, rows)
+
+
+NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
+MODELS = {
+    "its own min-p": {"generation": {"do_sample": True, "min_p": 0.3}},
+    "its own typical-p": {"generation": {"do_sample": True, "typical_p": 0.5}},
+    "dropout in a function": {"attention_dropout": 0.1},  # which disable_dropout does not reach
+    "positions that padding shifts": {"kind": "gpt2", **NO_DROPOUT},
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_what_the_model_does_to_the_draws_gets_the_exact_kl(tmp_path, name):
+    model = save_model(tmp_path / "model", **MODELS[name])
+    [step] = watched(make_trainer(model, tmp_path, max_steps=1, disable_dropout=True))
+    assert_is_exact(*step)
+
+
+def test_dropout_is_no_divergence(tmp_path):
+    model = save_model(tmp_path / "model", attention_dropout=0.005)
+    [(log, _)] = watched(make_trainer(model, tmp_path, drift=0, max_steps=1))
+    assert log["kl"] > 1e-5 and [log[name] for name in INTERVAL] == approx([0, 0, 0], abs=1e-9)
+
+
+@pytest.mark.parametrize("top_p", [1.0, 0.8])
+def test_trls_own_precision_and_batches(model, tmp_path, top_p):
+    defaults = {"bf16": True, "per_device_train_batch_size": 8, "num_generations": 8}
+    trainer = make_trainer(model, tmp_path, **defaults, top_p=top_p, max_steps=4, logging_steps=4)
+    [(log, _)] = watched(trainer)
+    assert log["approxkl/from_logits"] == (top_p < 1) and log["approxkl/reliable"]
+    assert log["approxkl/low"] < joined(trainer.seen, "exact_kl").mean() < log["approxkl/high"]
+
+
+def with_adapter(model, is_trained, dropout=0.0):
+    """Return the parts of a trainer whose reference is the base model, or its first adapter."""
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["v_proj"], lora_dropout=dropout, task_type="CAUSAL_LM")
+    if not is_trained:
+        return {"peft_config": config}
+    if not hasattr(trl.trainer.utils, "use_adapter"):
+        pytest.skip("this TRL keeps no copy of an adapter")
+    config.init_lora_weights, parts = False, {}
+    for name in ("model", "initial"):
+        torch.manual_seed(0)
+        parts[name] = peft.get_peft_model(load_model(model), config)
+    return parts
+
+
+@pytest.mark.parametrize("is_trained", [False, True], ids=["new", "trained"])
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_an_adapter_is_compared_with_what_it_started_from(model, tmp_path, is_trained, dropout):
+    trainer = make_trainer(model, tmp_path, parts=with_adapter(model, is_trained, dropout))
+    for log, rows in watched(trainer):
+        (assert_is_exact if dropout else assert_is_sampled)(log, rows)
+        assert log["approxkl/kl"] > 1e-4
+
+
+def test_vllms_candidate_sets_do_not_narrow_the_kl(cli, model):
+    trainer = make_trainer(model, "out", drift=0.1)
+    scoring = inspect.signature(trainer._get_per_token_logps_and_entropies)
+    if "sampling_mask" not in scoring.parameters:
+        pytest.skip("this TRL scores over the whole vocabulary")
+
+    @torch.no_grad()
+    def generate(prompts, **_):
+        """Draw four tokens from the top two, and leave the first unscored, as vLLM may."""
+        completions, logprobs, candidates = ([[] for _ in prompts] for _ in range(3))
+        for row, prompt in enumerate(prompts):
+            for position in range(4):
+                ids = torch.tensor([prompt + completions[row]], device=trainer.model.device)
+                logits, kept = trainer.model(input_ids=ids).logits[0, -1].topk(2)
+                drawn = logits.softmax(0).multinomial(1).item()
+                completions[row].append(kept[drawn].item())
+                logprobs[row].append([logits.log_softmax(0)[drawn].item() if position else None])
+                candidates[row].append(kept.tolist())
+        return prompts, completions, logprobs, None, candidates
+
+    trainer.use_vllm, trainer._last_loaded_step = True, -1
+    trainer.vllm_generation = SimpleNamespace(generate=generate, sync_weights=lambda: None)
+    for log, rows in watched(trainer, "dumps"):
+        assert_is_exact(log, rows)
+    assert_audit_agrees(cli, "dumps", trainer.state.log_history)
+    gap = json.loads(cli("audit", "dumps", "--json")[1])["steps"][-1]["gap"]
+    assert gap["estimate"]["value"] == approx(0, abs=1e-6)  # so TRL did score within the sets
+
+
+def test_a_tools_tokens_do_not_count(cli, model):
+    trainer = make_trainer(model, "out")
+    generate = trainer._generate_and_score_completions
+
+    def with_tool(inputs):
+        batch = generate(inputs)
+        batch["tool_mask"] = torch.ones_like(batch["completion_mask"])
+        batch["tool_mask"][:, 2:4] = 0
+        return batch
+
+    trainer._generate_and_score_completions = with_tool
+    for log, rows in watched(trainer, "dumps"):
+        assert_is_exact(log, rows)
+    assert_audit_agrees(cli, "dumps", trainer.state.log_history)
+
+
+def test_a_large_vocabulary_is_scored_a_few_rows_at_a_time(tmp_path):
+    model = save_model(tmp_path / "model", vocab_size=2**14)
+    ends_early = {"max_completion_length": 2**10, "generation_kwargs": {"max_new_tokens": 3}}
+    trainer = make_trainer(model, tmp_path, **ends_early, top_p=0.8, max_steps=1)
+    sizes = []
+    trainer.ref_model.lm_head.register_forward_hook(lambda *call: sizes.append(call[2].shape))
+    assert_is_exact(*watched(trainer)[0])
+    assert sizes[-16:] == [(2, 4, 2**14)] * 16
+
+
+@pytest.mark.parametrize("top_p", [1.0, 0.8])
+def test_one_prompt_gets_an_interval_by_sequence(cli, model, top_p):
+    trainer = make_trainer(model, "out", prompts=["a b"] * 8, top_p=top_p)
+    for log, rows in watched(trainer, "dumps"):
+        (assert_is_exact if top_p < 1 else assert_is_sampled)(log, rows)
+
+
+@pytest.mark.parametrize("top_p", [1.0, 0.8])
+def test_a_figure_that_is_not_finite_stays_out_of_the_saved_state(model, tmp_path, top_p):
+    one_row = {"per_device_train_batch_size": 1, "steps_per_generation": 4}
+    trainer = make_trainer(model, tmp_path, **one_row, top_p=top_p)
+    for log, _ in watched(trainer):
+        ours = {name: value for name, value in log.items() if name.startswith("approxkl/")}
+        assert json.loads(json.dumps(ours, allow_nan=False))["approxkl/reliable"] == 0
+        assert "approxkl/kl" in log and "approxkl/high" not in log
+
+
+def test_two_ranks_log_all_their_rows_and_take_logits_together(cli, model):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = str(free.getsockname()[1])
     shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2"}
     shared |= {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "OMP_NUM_THREADS": "1"}
+    shared |= {"CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, Path(__file__).with_name("trainer.py"), model, "out"]
     ranks = [subprocess.Popen(command, env=shared | {"RANK": r, "LOCAL_RANK": r}) for r in "01"]
     try:
@@ -94,72 +294,85 @@ def test_two_ranks_log_the_estimate_of_all_their_rows(cli, model):
     logs = logs_of(first["logs"])
     assert list(logs) == [1, 2, 3, 4] and len(first["seen"]) == len(second["seen"]) == 24
     for step, log in logs.items():
-        assert_is_of(log, [row for row in first["seen"] + second["seen"] if row["step"] == step])
-    assert_audit_agrees(cli, "out/dumps", logs)
+        rows = [row for row in first["seen"] + second["seen"] if row["step"] == step]
+        (assert_is_exact if step > 2 else assert_is_sampled)(log, rows)
+    assert_audit_agrees(cli, "out/dumps", first["logs"])
 
 
-def test_a_log_pools_the_steps_since_the_last_and_each_draw_once(model, tmp_path):
-    trainer = make_trainer(model, tmp_path, logging_steps=4, num_iterations=2)
-    akl.watch(trainer)
-    trainer.train()
+@pytest.mark.parametrize("top_p", [1.0, 0.8])
+def test_a_log_pools_the_steps_since_the_last_and_each_draw_once(model, tmp_path, top_p):
+    pooling = {"max_steps": 4, "logging_steps": 4, "num_iterations": 2}
+    [(log, _)] = watched(trainer := make_trainer(model, tmp_path, **pooling, top_p=top_p))
     last_passes = [row for row in trainer.seen if row["step"] in (2, 4)]
-    assert_is_of(logs_of(trainer.state.log_history)[4], last_passes)
+    (assert_is_exact if top_p < 1 else assert_is_sampled)(log, last_passes)
 
 
-def test_evaluation_is_logged_apart_and_not_dumped(model, tmp_path):
-    trainer = make_trainer(
-        model, tmp_path, eval_strategy="steps", eval_steps=2, per_device_eval_batch_size=32
-    )
-    akl.watch(trainer, dump=tmp_path / "dumps")
-    trainer.train()
+@pytest.mark.parametrize("top_p", [1.0, 0.8])
+def test_evaluation_is_logged_apart_and_not_dumped(model, tmp_path, top_p):
+    evaluation = {"eval_strategy": "steps", "eval_steps": 1, "per_device_eval_batch_size": 32}
+    trainer = make_trainer(model, tmp_path, **evaluation, top_p=top_p)
+    (assert_is_exact if top_p < 1 else assert_is_sampled)(*watched(trainer, tmp_path / "dumps")[1])
     [_, last] = [log for log in trainer.state.log_history if "eval_kl" in log]
     assert last["eval_approxkl/k3"] == approx(last["eval_kl"], abs=1e-6)
-    assert_is_of(logs_of(trainer.state.log_history)[3], trainer.seen[64:96])
-    assert len(list((tmp_path / "dumps").iterdir())) == 4
+    assert last["eval_approxkl/from_logits"] == (top_p < 1)
+    assert len(list((tmp_path / "dumps").iterdir())) == 2
 
 
-def fingerprint(model, out, prepare):
-    """Train, and return the weights, the next random numbers and the count of forward passes."""
-    trainer, passes = make_trainer(model, out, num_iterations=2), []
-    for one in (trainer.model, trainer.ref_model):
-        one.transformer.register_forward_hook(lambda *_: passes.append(1))
-    prepare(trainer)
+def fingerprint(trainer):
+    """Train, and return all the state that training leaves, and the count of forward passes."""
+    trainer.initial, passes = None, count_passes(trainer)
     trainer.train()
-    weights = torch.cat([one.flatten() for one in trainer.model.parameters()]).tolist()
-    draws = torch.rand(1).item(), np.random.random(), random.random()  # noqa: NPY002
-    return weights, draws, len(passes)
+    moments = [state["exp_avg"] for state in trainer.optimizer.state.values()]
+    weights = torch.cat([one.flatten() for one in (*trainer.model.parameters(), *moments)])
+    flags = [one.training for one in trainer.model.modules()]
+    flags += [one.requires_grad for one in trainer.model.parameters()]
+    draws = [torch.rand(1, device=device).item() for device in ("cpu", trainer.model.device)]
+    draws += [np.random.random(), random.random()]  # noqa: NPY002
+    return (weights.tolist(), flags, draws), len(passes)
 
 
-@pytest.mark.parametrize("broken", [None, "_arrays_of", "save", "readings"])
-def test_training_is_unchanged_even_if_we_fail(model, tmp_path, monkeypatch, caplog, broken):
-    if broken:
-        monkeypatch.setattr(watching, broken, lambda *_: 1 / 0)
-    watched = fingerprint(model, tmp_path, lambda one: akl.watch(one, dump=tmp_path / "dumps"))
-    assert watched == fingerprint(model, tmp_path, lambda _: None) and watched[2] > 0
-    assert caplog.text.count("training goes on") == bool(broken)
+def draw_in_any_mode(module, *_):
+    for device in ("cpu", next(module.parameters()).device):
+        torch.rand(1, device=device)
 
 
-def test_an_engines_logprobs_weight_the_draws_and_its_gaps_do_not_spread(cli, model):
-    trainer = make_trainer(model, "out", num_iterations=2)
-    generate = trainer._generate_and_score_completions
+@pytest.mark.parametrize("case", ["plain", "dropout", "new adapter", "trained adapter"])
+def test_training_is_unchanged(model, tmp_path, case):
+    if case == "dropout":
+        model = save_model(tmp_path / "model", attention_dropout=0.1)
 
-    def with_engine(inputs):
-        batch = generate(inputs)
-        batch["sampling_per_token_logps"] = batch["old_per_token_logps"].clone()
-        batch["sampling_per_token_logps"][:, 0] = np.nan
-        return batch
+    def trainer():
+        parts = with_adapter(model, "trained" in case, 0.1) if "adapter" in case else None
+        torch.manual_seed(0)
+        made = make_trainer(model, tmp_path, parts=parts, num_iterations=2, bf16=case != "plain")
+        if case == "dropout":
+            made.model.model.norm.register_forward_hook(draw_in_any_mode)
+        return made
 
-    trainer._generate_and_score_completions = with_engine
-    akl.watch(trainer, dump="dumps")
-    trainer.train()
-    logs = logs_of(trainer.state.log_history)
-    assert_is_of(logs[4], trainer.seen[96:])
-    assert_audit_agrees(cli, "dumps", logs)
-    gap = json.loads(cli("audit", "dumps", "--json")[1])["steps"][-1]["gap"]
-    assert gap["estimate"]["value"] == 0  # from the old policy, not the updated one
+    state, passes = fingerprint(trainer())
+    akl.watch(second := trainer(), dump=tmp_path / "dumps")
+    # Where logits are needed, each of the two steps adds a pass through each model.
+    assert fingerprint(second) == (state, passes + (0 if case == "plain" else 4))
 
 
-def test_what_cannot_be_watched_is_refused_at_once(model, tmp_path):
+@pytest.mark.parametrize("broken", ["disk", "memory"])
+def test_training_goes_on_if_we_fail(model, tmp_path, caplog, broken):
+    def run_out_of_memory(module, *_):
+        if not module.training and trainer.state.global_step == 0:
+            raise torch.OutOfMemoryError
+
+    settings = {"top_p": 0.8, "logging_steps": 2}
+    state, _ = fingerprint(make_trainer(model, tmp_path, **settings))
+    akl.watch(trainer := make_trainer(model, tmp_path, **settings), dump=tmp_path / "dumps")
+    if broken == "disk":
+        (tmp_path / "dumps").rmdir()
+    else:
+        trainer.model.lm_head.register_forward_hook(run_out_of_memory)
+    assert fingerprint(trainer)[0] == state and caplog.text.count("training goes on") == 1
+    assert logs_of(trainer.state.log_history)[2]["approxkl/reliable"] == (broken == "disk")
+
+
+def test_what_cannot_be_watched_is_refused_at_once(model, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="no reference model"):
         akl.watch(make_trainer(model, tmp_path, beta=0.0))
     trainer = make_trainer(model, tmp_path)
@@ -172,3 +385,7 @@ def test_what_cannot_be_watched_is_refused_at_once(model, tmp_path):
     trainer._get_per_token_logps_and_entropies = None
     with pytest.raises(ValueError, match=r"lacks _get_per_token_logps_and_entropies.*TRL 0.24"):
         akl.watch(trainer)
+    for version in ("0.23.1", "1.21.0.dev0"):
+        monkeypatch.setattr(sys.modules["trl"], "__version__", version)
+        with pytest.raises(ValueError, match=f"TRL 0.24 to 1.20, and this is {version}"):
+            akl.watch(trainer)

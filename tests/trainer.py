@@ -14,96 +14,126 @@ import approxkl as akl
 
 WORDS = ["<pad>", "</s>", *"abcdefgh"]
 PROMPTS = ["a", "b c", "c d e", "d", "e f g h", "f a", "g", "h b c"]
+SHAPE = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+SHAPE |= {"initializer_range": 0.3, "max_position_embeddings": 32, "vocab_size": len(WORDS)}
+SHAPE |= {"bos_token_id": 1, "eos_token_id": 1, "pad_token_id": 0}
 
 
-def save_model(folder):
-    words = tokenizers.models.WordLevel({word: i for i, word in enumerate(WORDS)}, unk_token="a")
-    tokenizer = tokenizers.Tokenizer(words)
+def make_tokenizer(words=WORDS, **options):
+    vocabulary = {word: i for i, word in enumerate(words)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="a"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token="</s>", pad_token="<pad>"
-    ).save_pretrained(folder)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="</s>", pad_token="<pad>", **options
+    )
+
+
+def save_model(folder, kind="llama", generation=None, **config):
+    make_tokenizer(model_input_names=["input_ids", "attention_mask"]).save_pretrained(folder)
     torch.manual_seed(0)
-    ids = {"vocab_size": len(WORDS), "bos_token_id": 1, "eos_token_id": 1, "pad_token_id": 0}
-    config = transformers.GPT2Config(n_embd=16, n_layer=1, n_head=1, n_positions=32, **ids)
-    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    config = transformers.AutoConfig.for_model(kind, intermediate_size=32, **SHAPE | config)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    model.generation_config.update(**generation or {})
+    model.save_pretrained(folder)
+    return folder
+
+
+def load_model(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
 
 
 class Witness(trl.GRPOTrainer):
-    """Scores each micro-batch by a plain forward pass, which `watch` knows nothing of."""
+    """Enumerates the vocabulary after each prefix: a row at a time, unpadded, with no dropout."""
 
-    has_tools, seen = False, None
-
-    def _generate_and_score_completions(self, inputs):
-        batch = super()._generate_and_score_completions(inputs)
-        if self.has_tools:  # as if the third and fourth tokens had come from a tool
-            batch["tool_mask"] = torch.ones_like(batch["completion_mask"])
-            batch["tool_mask"][:, 2:4] = 0
-        return batch
+    initial = None  # the reference, as a model that neither TRL nor `watch` has seen
 
     def compute_loss(self, model, inputs, *args, **kwargs):
-        if self.seen is not None and self.model.training:
-            self.seen += self._rows_of(inputs)
+        if self.initial is not None and self.model.training:
+            self.model.eval()
+            self.seen += [self._row(inputs, row) for row in range(len(inputs["prompt_ids"]))]
+            self.model.train()
         return super().compute_loss(model, inputs, *args, **kwargs)
 
     @torch.no_grad()
-    def _rows_of(self, inputs):
-        tokens, prompts = inputs["completion_ids"], inputs["prompt_ids"]
-        attended = torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], 1)
-        logits = self.model(
-            input_ids=torch.cat([prompts, tokens], 1), attention_mask=attended
-        ).logits
-        logprobs = logits[:, prompts.shape[1] - 1 : -1].log_softmax(-1)
-        sides = {"logprob": logprobs.gather(2, tokens[..., None])[..., 0]}
-        sides["ref_logprob"] = inputs["ref_per_token_logps"]
-        sides["sampler_logprob"] = inputs.get("old_per_token_logps", sides["logprob"])
-        mask = inputs["completion_mask"] * inputs.get("tool_mask", 1) != 0
-        return [
-            {name: side[row][mask[row]].tolist() for name, side in sides.items()}
-            | {"groups": str(prompts[row][inputs["prompt_mask"][row] != 0].tolist())}
-            | {"step": self.state.global_step + 1}
-            for row in range(len(tokens))
-        ]
+    def _row(self, inputs, row):
+        prompt = inputs["prompt_ids"][row][inputs["prompt_mask"][row] != 0]
+        tokens = inputs["completion_ids"][row]
+        given = {"input_ids": torch.cat([prompt, tokens])[None]}
+        if "pixel_values" in inputs:
+            given["pixel_values"] = inputs["pixel_values"][row][None]
+        q, p = (
+            (
+                model(**given).logits[0, len(prompt) - 1 : -1].double() / self.temperature
+            ).log_softmax(1)
+            for model in (self.model, self.initial.to(tokens.device))
+        )
+        exact = (q.exp() * (q - p)).sum(1)
+        found = {"exact_kl": exact, "k1_variance": (q.exp() * (q - p) ** 2).sum(1) - exact**2}
+        found["logprob"], found["ref_logprob"] = (x[range(len(tokens)), tokens] for x in (q, p))
+        old = inputs.get("old_per_token_logps")
+        found["sampler_logprob"] = found["logprob"] if old is None else old[row]
+        mask = (inputs["completion_mask"] * inputs.get("tool_mask", 1))[row] != 0
+        labels = {"groups": str(prompt.tolist()), "step": self.state.global_step + 1}
+        return {name: values[mask].tolist() for name, values in found.items()} | labels
 
 
-def make_trainer(model, out, has_tools=False, **changes):
+def make_trainer(model, out, prompts=PROMPTS, drift=0.05, parts=None, **changes):
+    """Keep TRL's sampler and dropout. The policy starts `drift` from the reference."""
     settings = {
         "per_device_train_batch_size": 32,
         "per_device_eval_batch_size": 16,
         "num_generations": 4,
         "max_completion_length": 12,
-        "max_steps": 4,
+        "max_steps": 2,
         "logging_steps": 1,
-        "learning_rate": 0.02,
+        "learning_rate": 0.01,
         "beta": 0.04,
-        "disable_dropout": True,
-        "gradient_checkpointing": False,
-        "use_cpu": True,
+        "use_cpu": not torch.cuda.is_available(),
         "bf16": False,
         "report_to": "none",
         "save_strategy": "no",
         "disable_tqdm": True,
     }
-    prompts = datasets.Dataset.from_dict({"prompt": PROMPTS})
+    if trl.GRPOConfig.top_k is None:  # before TRL 0.27; transformers 5 reads it as 50
+        settings["top_k"] = 0
+    data = datasets.Dataset.from_dict({"prompt": prompts})
+    given = {"model": str(model), "train_dataset": data, "eval_dataset": data} | (parts or {})
+    initial = given.pop("initial", None) or load_model(model)
     trainer = Witness(
-        model=str(model),
-        reward_funcs=lambda completions, **_: [float(text.count("a")) for text in completions],
+        reward_funcs=lambda completions, **_: [float(str(one).count("a")) for one in completions],
         args=trl.GRPOConfig(str(out), **settings | changes),
-        train_dataset=prompts,
-        eval_dataset=prompts,
+        **given,
     )
-    trainer.has_tools, trainer.seen = has_tools, []
+    trainer.initial, trainer.seen, rng = initial.eval(), [], torch.Generator().manual_seed(0)
+    for weights in trainer.model.parameters():
+        if weights.requires_grad:
+            weights.data += drift * torch.randn(weights.shape, generator=rng).to(weights)
     return trainer
+
+
+def count_passes(trainer):
+    """Return a list that grows at each forward pass through either model."""
+    passes = []
+    for model in filter(None, (trainer.model, trainer.ref_model)):
+        model.get_input_embeddings().register_forward_hook(lambda *_: passes.append(1))
+    return passes
 
 
 if __name__ == "__main__":
     model, out = map(Path, sys.argv[1:])
     # Six rows a rank, so that a prompt's four completions straddle the ranks.
-    trainer = make_trainer(
-        model, out, per_device_train_batch_size=3, gradient_accumulation_steps=2, ddp_backend="gloo"
-    )
+    shares = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2}
+    trainer = make_trainer(model, out, **shares, max_steps=4, use_cpu=True, ddp_backend="gloo")
+    rank = trainer.accelerator.process_index
+
+    class TruncateOneRank(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step == 2 and rank == 1:
+                trainer.generation_config.top_p = 0.8
+
+    trainer.add_callback(TruncateOneRank())
     akl.watch(trainer, dump=out / "dumps")
     trainer.train()
     found = {"seen": trainer.seen, "logs": trainer.state.log_history}
-    (out / f"{trainer.accelerator.process_index}.json").write_text(json.dumps(found))
+    (out / f"{rank}.json").write_text(json.dumps(found))
     torch.distributed.destroy_process_group()

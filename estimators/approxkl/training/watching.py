@@ -1,4 +1,4 @@
-"""`watch`: a `Meter` inside TRL's GRPOTrainer. Only this file knows TRL's private methods."""
+"""`watch`: the KL inside TRL's GRPOTrainer. Only this file and trl_*.py know TRL's insides."""
 
 from __future__ import annotations
 
@@ -9,22 +9,27 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from approxkl._core.arrays import Array, to_numpy
-from approxkl.inference.meter import Meter, merged, readings
 from approxkl.rollouts.recording import save
+from approxkl.training.trl_logits import exact_kl, random_state
+from approxkl.training.trl_sampler import SCORE, departures
+from approxkl.training.window import MicroBatch, metrics
 
-RELEASES = "TRL 0.24 to 1.20"
-_SCORE = "_get_per_token_logps_and_entropies"
-_HOOKS = ("_compute_loss", _SCORE, "_metrics", "log")
+_OLDEST, _NEWEST = (0, 24), (1, 20)
+_RELEASES = "TRL {}.{} to {}.{}".format(*_OLDEST, *_NEWEST)
+_HOOKS = ("_compute_loss", SCORE, "_metrics", "log")
+_LOGGER = logging.getLogger("approxkl")
 
 
 def watch(trainer: Any, *, dump: str | os.PathLike[str] | None = None) -> None:
     """Add the KL from the reference, with its 95% interval, to the logs of a TRL `GRPOTrainer`.
 
-    Each log gains `approxkl/kl`, `low`, `high`, `k1`, `k3`, `mean_ratio` and `reliable`. They pool
-    all micro-batches and ranks since the last log, with errors by prompt. Training is unchanged.
+    Each log gains `approxkl/kl`, `low`, `high`, `k1`, `k3`, `mean_ratio`, `reliable` and
+    `from_logits`. They pool all micro-batches and ranks since the last log, with errors by prompt.
+    If the tokens may not be the policy's own draws, as under top-p, vLLM or dropout, the KL comes
+    from logits, at the cost of a pass without gradients through each model. Training is unchanged.
 
     Parameters
     ----------
@@ -60,8 +65,12 @@ def _require_watchable(trainer: Any) -> None:
         raise ValueError(
             f"watch takes a TRL GRPOTrainer, not a {kind}. In any other loop, use Meter"
         )
+    from trl import __version__
+
+    if not _OLDEST <= tuple(map(int, __version__.split(".")[:2])) <= _NEWEST:
+        raise ValueError(f"watch wraps private methods of {_RELEASES}, and this is {__version__}")
     if missing := [name for name in _HOOKS if getattr(trainer, name, None) is None]:
-        raise ValueError(f"this trainer lacks {missing[0]}, which watch needs: use {RELEASES}")
+        raise ValueError(f"this trainer lacks {missing[0]}, which watch needs: use {_RELEASES}")
     if isinstance(getattr(trainer._compute_loss, "__self__", None), _Watcher):
         raise ValueError("this trainer is watched already")
     if not trainer.beta:
@@ -71,22 +80,28 @@ def _require_watchable(trainer: Any) -> None:
         raise ValueError("Liger's loss never shows the policy's log-probs: turn it off to watch")
 
 
+class _Call(NamedTuple):
+    """How the loss scored its micro-batch: the arguments after the model, and the result."""
+
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    logprob: Array
+
+
 class _Watcher:
     def __init__(self, trainer: Any, dump: Path | None) -> None:
         from torch.utils.weak import WeakTensorKeyDictionary
 
         self.trainer, self.dump = trainer, dump
-        self.scored: list[Array] | None = None  # a list only while a loss is being computed
+        self.temperature = trainer.temperature  # newer releases go on scoring at this one
+        self.has_dropout = self.needs_logits = False  # once true they stay so, as draws are reused
+        self.calls: list[_Call] | None = None  # a list only while a loss is being computed
         # By mode and slot. A second pass over a batch takes the first's slot: it has no new draws.
-        self.window: dict[str, dict[int, list[Meter]]] = defaultdict(dict)
-        self.slots, self.new_slots = WeakTensorKeyDictionary(), count()
+        self.window: dict[str, dict[int, list[MicroBatch | None]]] = defaultdict(dict)
+        self.slots, self.serial = WeakTensorKeyDictionary(), count()
         self.saved, self.failures = Counter[int](), set[str]()
         self.inner: dict[str, Callable[..., Any]] = {}
-        for name, outer in {
-            "_compute_loss": self.loss,
-            _SCORE: self.score,
-            "log": self.log,
-        }.items():
+        for name, outer in {"_compute_loss": self.loss, SCORE: self.score, "log": self.log}.items():
             self.inner[name] = getattr(trainer, name)
             setattr(trainer, name, outer)
 
@@ -94,34 +109,60 @@ class _Watcher:
     def mode(self) -> str:
         return "train" if self.trainer.model.training else "eval"
 
-    def score(self, *args: Any, **kwargs: Any) -> Any:
-        outputs = self.inner[_SCORE](*args, **kwargs)
-        if self.scored is not None:
-            self.scored.append(outputs)
+    def score(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        # Dropout has many names and hides in functions, but every kind draws random numbers.
+        before = self.random_state()
+        outputs = self.inner[SCORE](model, *args, **kwargs)
+        self.has_dropout |= self.random_state() != before
+        if self.calls is not None:
+            self.calls.append(_Call(args, kwargs, outputs[0].detach()))
         return outputs
+
+    def random_state(self) -> object:
+        with self.guarded("read the random state"):
+            return random_state(self.trainer)
+        return object()  # equal to no other
 
     def loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         from accelerate.utils import gather_object
 
-        scored: list[Array] = []
-        self.scored = scored
+        calls: list[_Call] = []
+        self.calls = calls
         try:
             loss = self.inner["_compute_loss"](model, inputs, *args, **kwargs)
         finally:
-            self.scored = None
-        meter = Meter()
+            self.calls = None
+        # Every rank comes to both exchanges, even after a failure, or the others would hang.
+        batch = None
         with self.guarded("measure a micro-batch"):
-            arrays = _arrays_of(scored[0][0].detach(), inputs)
-            names = "logprob", "ref_logprob", "mask", "prompt_ids", "sampler_logprob"
-            meter.update(*(arrays.get(name) for name in names))
-            with self.guarded("save a micro-batch"):
-                self.save(arrays)
-        # Every rank comes here, even after a failure, or the others would wait for ever.
+            if not self.needs_logits and (reasons := gather_object(self.reasons_for_logits())):
+                self.needs_logits = True
+                _LOGGER.info("approxkl takes the KL from logits, since %s", reasons[0])
+            batch = self.measure(calls[0], inputs)
         with self.guarded("pool the ranks"):
-            meters = gather_object([meter])
-            slot = self.slots.setdefault(inputs["ref_per_token_logps"], next(self.new_slots))
-            self.window[self.mode][slot] = meters
+            batches = gather_object([batch])
+            slot = self.slots.setdefault(inputs["ref_per_token_logps"], next(self.serial))
+            self.window[self.mode][slot] = batches
         return loss
+
+    def reasons_for_logits(self) -> list[str]:
+        if self.has_dropout:
+            return ["the models draw random numbers, as dropout does"]
+        with self.guarded("read the sampler's settings"):
+            return list(departures(self.trainer, self.temperature))
+        return ["the sampler's settings are unknown"]
+
+    def measure(self, call: _Call, inputs: dict[str, Any]) -> MicroBatch:
+        arrays = _arrays_of(call.logprob, inputs)
+        if self.needs_logits:
+            score = self.inner[SCORE]
+            arrays["exact_kl"] = exact_kl(self.trainer, score, *call.args, **call.kwargs)
+        else:
+            arrays["on_policy"] = True
+        with self.guarded("save a micro-batch"):
+            self.save(arrays)
+        rank = self.trainer.accelerator.process_index
+        return MicroBatch.of(arrays, f"{rank}/{next(self.serial)}")
 
     def save(self, arrays: dict[str, Array]) -> None:
         if self.dump is not None and self.mode == "train":
@@ -132,8 +173,8 @@ class _Watcher:
 
     def log(self, *args: Any, **kwargs: Any) -> Any:
         with self.guarded("log"):
-            meters = [one for ranks in self.window.pop(self.mode, {}).values() for one in ranks]
-            for name, value in readings(merged(meters)).items():
+            window = [one for ranks in self.window.pop(self.mode, {}).values() for one in ranks]
+            for name, value in metrics(window).items():
                 self.trainer._metrics[self.mode][f"approxkl/{name}"] = [value]
         return self.inner["log"](*args, **kwargs)
 
@@ -143,8 +184,7 @@ class _Watcher:
             yield
         except Exception as error:  # said once, and not as a warning, which may be set to raise
             if task not in self.failures:
-                message = "approxkl could not %s, and training goes on: %r"
-                logging.getLogger("approxkl").warning(message, task, error)
+                _LOGGER.warning("approxkl could not %s, and training goes on: %r", task, error)
             self.failures.add(task)
 
 
