@@ -3,11 +3,13 @@
 import logging
 import math
 import pickle
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from itertools import groupby, islice
 from types import ModuleType
 from typing import Any
@@ -24,6 +26,7 @@ _SECONDS_TO_CONNECT = 5
 _SECONDS_BETWEEN_COUNTS = 0.5
 _PARTS_A_TASK = 8  # a part takes milliseconds, and so does scheduling a task
 _TASKS_A_THREAD = 4  # in flight: enough that no worker idles, and few enough for flat memory
+_COMPARED = "Python", "NumPy", "the approxkl source with checksum"
 
 
 @contextmanager
@@ -50,7 +53,7 @@ def on_cluster(
             while chunk := list(islice(of_one_job, _PARTS_A_TASK)):
                 # Unlike scattered data, a task's result is made again if its worker dies.
                 remote = remote or client.submit(
-                    _load, cloudpickle.dumps(job), identity(), pure=False
+                    _Parcel, cloudpickle.dumps(job), identity(), pure=False
                 )
                 yield remote, [part for _, part in chunk]
 
@@ -98,19 +101,32 @@ def on_cluster(
         yield runner
 
 
-def identity() -> tuple[str, str]:
-    """Return what must be equal on every worker for the draws to be."""
-    return source_checksum(), np.__version__
+def identity() -> tuple[str, str, str]:
+    """Return what must be equal on every worker, for a job to run and its draws to be the same."""
+    python = f"{sys.version_info.major}.{sys.version_info.minor}"
+    return python, np.__version__, source_checksum()
 
 
-def _load(pickled: bytes, expected: tuple[str, str]) -> tuple[Job, tuple[str, str]]:
-    return pickle.loads(pickled), expected
+class _Parcel:
+    """A job that stays pickled until a worker runs it: another Python crashes on its bytecode."""
+
+    def __init__(self, pickled: bytes, expected: tuple[str, str, str]) -> None:
+        self.pickled, self.expected = pickled, expected
+
+    def __reduce__(self) -> tuple[type["_Parcel"], tuple[bytes, tuple[str, str, str]]]:
+        return _Parcel, (self.pickled, self.expected)  # so it passes between workers unopened
+
+    @cached_property
+    def job(self) -> Job:
+        for name, ours, theirs in zip(_COMPARED, self.expected, identity(), strict=True):
+            if ours != theirs:
+                raise ValueError(
+                    f"--scheduler: a worker has {name} {theirs}, but this process has {ours}: "
+                    "start every worker with the same Python, NumPy and approxkl as here"
+                )
+        job: Job = pickle.loads(self.pickled)
+        return job
 
 
-def _run(loaded: tuple[Job, tuple[str, str]], parts: list[int]) -> list[State]:
-    job, expected = loaded
-    if identity() != expected:
-        raise ValueError(
-            f"a worker has another approxkl or NumPy: install this one, with NumPy {expected[1]}"
-        )
-    return [job.run(part) for part in parts]
+def _run(parcel: _Parcel, parts: list[int]) -> list[State]:
+    return [parcel.job.run(part) for part in parts]
