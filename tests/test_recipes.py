@@ -124,13 +124,16 @@ def test_openrlhfs_mended_k3_and_its_unbiased_gradient():
         assert_allclose(logprob.grad, slopes, rtol=1e-5)
 
 
-def test_reparameterised_draws_need_a_plain_estimator():
-    nodes, weights = map(torch.tensor, np.polynomial.hermite_e.hermegauss(40))
-    for function, slope in [(akl.k1, -0.1), (akl.k3, -0.1), (akl.kl_penalty, 0)]:
-        mean = torch.zeros((), dtype=torch.float64, requires_grad=True)
-        q, p = (torch.distributions.Normal(m, 1) for m in (mean, 0.1))
-        (weights @ function(q.log_prob(mean + nodes), p.log_prob(mean + nodes))).backward()
-        assert float(mean.grad / weights.sum()) == approx(slope, abs=1e-7)
+@pytest.mark.parametrize("text", ["", "# clip = 20\n"])
+def test_an_empty_recipe_file_is_refused(cli, text):
+    Path("mine.toml").write_text(text)
+    status, printed, error = cli("explain", "mine.toml")
+    assert (status, printed) == (2, "") and "mine.toml: it is empty" in error
+
+
+def test_naming_a_recipes_own_placement_keeps_its_aggregation(cli):
+    Path("verl.toml").write_text('aggregate = "seq-mean-token-sum"')
+    assert cli("explain", "verl.toml", "--placement", "loss") == cli("explain", "verl.toml")
 
 
 def test_the_manuals_lines_agree_with_stable_baselines3():

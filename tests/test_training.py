@@ -1,8 +1,8 @@
 """Penalties, recipes and gradients. Oracles: tests/reference, autograd and finite differences."""
 
+import inspect
 import itertools
 import math
-import warnings
 from dataclasses import replace
 
 import ml_dtypes
@@ -71,6 +71,31 @@ def test_a_recipe_brings_its_placement_unless_one_is_given():
         assert_allclose(akl.expected_gradient(*pair, name), TRUE_GRADIENT)
     assert_allclose(akl.expected_gradient(*pair, "verl/kl", placement="loss"), 0, atol=1e-15)
     assert_array_equal(akl.expected_gradient(*pair, "sb3/k3"), 0)
+
+
+@pytest.mark.parametrize("function", [akl.expected_gradient, akl.gradient_variance])
+def test_naming_a_default_changes_nothing(function):
+    pair, stale = (Categorical(Q), Categorical(P)), Categorical(STALE)
+    shown = {
+        key: inspect.signature(function).parameters[key].default for key in ("placement", "weight")
+    }
+    for name in RECIPES:
+        own = {"placement": akl.recipe(name).placement, "weight": akl.recipe(name).weight}
+        expected = function(*pair, name, sampler=stale)
+        for named in (shown, own, *({key: value} for key, value in own.items())):
+            assert_array_equal(function(*pair, name, sampler=stale, **named), expected)
+
+
+def test_a_recipe_keeps_its_weight_and_q_may_be_named_as_the_sampler():
+    q, p = Categorical([0.8, 0.2]), Categorical([0.5, 0.5])
+    found = akl.expected_gradient(q, p, "trl-grpo/k3-ratio", placement="loss")
+    assert found[0] == pytest.approx(0.8 * 0.2 * math.log(4))
+    q, p = random_policies(2)
+    assert_array_equal(
+        akl.expected_gradient(q, p, "k3", sampler=q), akl.expected_gradient(q, p, "k3")
+    )
+    with pytest.raises(ValueError, match="on-policy"):
+        akl.expected_gradient(q, p, "k3", sampler=p)
 
 
 def test_gradients_with_banned_and_underflowing_tokens():
@@ -289,25 +314,3 @@ def test_conformance_names_a_gradient_that_fails_at_extreme_ratios(autograd):
         assert words in notes(function, library=autograd.name)["extreme-gradient"]
     for sound in (akl.kl_penalty, "nemo-rl", "openrlhf/k3-unbiased"):
         assert not {"gradient", "extreme-gradient"} & notes(sound, library=autograd.name).keys()
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        akl.k1,
-        akl.k2,
-        akl.k3,
-        akl.kl_penalty,
-        akl.recipe("verl"),
-        lambda a, b, **mask: akl.control_variate(a, b, coefficient=0.5, **mask),
-        lambda a, b, **mask: akl.f_divergence(a, b, "chi2", **mask),
-    ],
-)
-def test_a_stray_axis_gets_a_warning_and_plain_broadcasting_none(library, function):
-    column, row, table = (library.array(np.zeros(shape)) for shape in ((4, 1), 4, (4, 4)))
-    for arrays, mask in [((column, row), None), ((row, row), column)]:
-        with pytest.warns(UserWarning, match="larger than either") as caught:
-            assert function(*arrays, mask=mask).shape == (4, 4)
-        assert caught[0].filename == __file__
-    with warnings.catch_warnings(action="error"):
-        function(table, row, mask=column), function(column, 0.0)

@@ -25,13 +25,17 @@ _AGGREGATES: dict[tuple[str, Placement], Aggregate] = {
 def placed(one: Recipe, placement: Placement) -> Recipe:
     """Move a recipe, with the aggregation that its framework uses there."""
     moved = replace(one, placement=placement)
-    key = one.name.partition("/")[0], moved.placement
-    return replace(moved, aggregate=_AGGREGATES.get(key, one.aggregate))
+    return one if moved == one else _aggregated(moved)
+
+
+def _aggregated(one: Recipe) -> Recipe:
+    key = one.name.partition("/")[0], one.placement
+    return replace(one, aggregate=_AGGREGATES.get(key, one.aggregate))
 
 
 def _variants(base: Recipe, variants: dict[str, dict[str, Any]]) -> dict[str, Recipe]:
     made = [replace(base, name=f"{base.name}/{name}", **keys) for name, keys in variants.items()]
-    return {one.name: placed(one, one.placement) for one in made}
+    return {one.name: _aggregated(one) for one in made}
 
 
 _EXP_D_1, _EXP_1_D = "(exp(d) - d) - 1", "(exp(d) - 1) - d"
@@ -46,7 +50,11 @@ _TRL_GRPO = _variants(
         "k3-ratio": {
             "weight": "ratio",
             "releases": "0.26.0 to 1.20.0",
-            "note": f"This is use_bias_correction_kl=True, the default from 1.10.0. {_ACCUMULATED}",
+            "note": (
+                "This is use_bias_correction_kl=True, the default from 1.10.0. Up to 1.17.1 it "
+                'also needs importance_sampling_level="token", the default: with "sequence", the '
+                f"weight there is the geometric mean of the sequence's ratios. {_ACCUMULATED}"
+            ),
         },
         "k3": {
             "releases": "0.16.0 to 1.20.0",

@@ -22,8 +22,8 @@ def recipes(options: Namespace) -> None:
     if options.file is None:
         rows = [["recipe", "default", "placement", "releases", "value, with d = log r"]]
         for name, one in RECIPES.items():
-            releases = one.releases + ", then removed" * bool(one.removed_in)
-            is_default = "yes" * (one in DEFAULTS.values())
+            releases = f"{one.releases}, then removed" if one.removed_in else one.releases
+            is_default = "yes" if one in DEFAULTS.values() else ""
             rows.append([name, is_default, one.placement, releases, explanation.formula(one)])
         print(aligned(rows))
         return
@@ -55,7 +55,9 @@ def explain(options: Namespace) -> None:
             f"{figures if found.is_known else 'what it would log is unknown.'} {found.lack}"
         )
     body = [wrapped(f"{f'{key}:':<10}{line}", 10) for key, line in lines.items()]
-    title = chosen.name + f", which {options.recipe} now stands for" * (options.recipe in DEFAULTS)
+    title = chosen.name
+    if options.recipe in DEFAULTS:
+        title += f", which {options.recipe} now stands for"
     print(printable("\n".join([title, *body, *summary])))
 
 
@@ -63,6 +65,8 @@ def _from_file(path: Path) -> Recipe:
     known = [field.name for field in fields(Recipe)]
     try:
         keys = {checks.choice("key", key, known): value for key, value in read_toml(path).items()}
+        if not keys:
+            raise ValueError('it is empty: give at least one key, such as estimator = "k3"')
         return Recipe(str(keys.pop("name", path.stem)), **keys)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None

@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 import warnings
 from dataclasses import dataclass, replace
-from typing import cast
 
 import numpy as np
 
@@ -24,12 +23,6 @@ from approxkl.distributions.categorical import Categorical, CategoricalPair
 from approxkl.distributions.markov import MarkovPair
 from approxkl.distributions.pairing import DistributionLike, pair_of
 
-
-class _Unspecified(str):
-    """A default that can be told from the same word passed on purpose."""
-
-
-_LOSS = cast(Placement, _Unspecified("loss"))
 _LARGEST = 80.0  # a log-ratio whose r fits even float32
 
 
@@ -43,14 +36,16 @@ class Penalty:
 
     @classmethod
     def of(
-        cls, estimator: Estimator, placement: Placement = _LOSS, weight: Weight | None = None
+        cls, estimator: Estimator, placement: Placement | None = None, weight: Weight | None = None
     ) -> Penalty:
-        """Check that it can serve. A recipe brings its own use, unless `placement` is given."""
+        """Check that it can serve. What is not given is the recipe's own, or else a plain loss."""
         estimator.require_per_draw("a gradient")
         if estimator.is_random:
             raise ValueError(f"{estimator.title} is random, so it has no exact gradient")
-        if estimator.recipe and placement is _LOSS:
-            placement, weight = estimator.recipe.placement, weight or estimator.recipe.weight
+        if placement is None:
+            placement = estimator.recipe.placement if estimator.recipe else "loss"
+        if weight is None and estimator.recipe:
+            weight = estimator.recipe.weight
         placement = checks.choice("placement", placement, PLACEMENTS)
         if placement == "loss" and not estimator.recipe:
             estimator.slope(MILD)  # which raises if it has none
@@ -86,7 +81,7 @@ def expected_gradient(
     p: DistributionLike,
     estimator: EstimatorLike,
     *,
-    placement: Placement = _LOSS,
+    placement: Placement | None = None,
     weight: Weight | None = None,
     sampler: DistributionLike = None,
 ) -> Floats:
@@ -95,19 +90,19 @@ def expected_gradient(
     Parameters
     ----------
     q, p
-        Categoricals, or Markov policies without a sampler. For those, a loss is summed over the
+        Categoricals, or Markov policies on q's own draws. For those, a loss is summed over the
         tokens, and a reward is charged to its token and all earlier ones; so k1 in the reward gives
         the gradient of the sequence KL.
     estimator
         A name such as "k3", a recipe or its name, a function of `(logprob, ref_logprob)`, or a
-        table such as `{"name": "capped", "cap": 4}`. A recipe brings its own placement and weight,
-        unless `placement` is given. A function in torch or jax is differentiated by autograd, and
-        one in NumPy numerically.
+        table such as `{"name": "capped", "cap": 4}`. A function in torch or jax is differentiated
+        by autograd, and one in NumPy numerically.
     placement
-        As a "loss", weight × k is differentiated. As a "reward", it multiplies ∇log q.
+        As a "loss", weight × k is differentiated. As a "reward", it multiplies ∇log q. The default
+        is a recipe's own placement, and otherwise "loss".
     weight
-        None, q/sampler with a gradient ("ratio"), the same without one ("detached"), or 1 with
-        the gradient of log q ("unit").
+        q/sampler with a gradient ("ratio"), the same without one ("detached"), or 1 with the
+        gradient of log q ("unit"). The default is a recipe's own weight, and otherwise none.
     sampler
         Where the draws come from, if not from q.
 
@@ -123,7 +118,7 @@ def expected_gradient(
     array([ 0.3, -0.3])
     """
     pair, penalty = pair_of(q, p, sampler), Penalty.of(as_estimator(estimator), placement, weight)
-    if isinstance(pair, MarkovPair) and sampler is None:
+    if isinstance(pair, MarkovPair) and pair.sampler == pair.q:
         return _checked(_over_sequences(pair, penalty))
     return _checked(gradient_moments(pair, penalty)[0])
 
@@ -133,7 +128,7 @@ def gradient_variance(
     p: DistributionLike,
     estimator: EstimatorLike,
     *,
-    placement: Placement = _LOSS,
+    placement: Placement | None = None,
     weight: Weight | None = None,
     sampler: DistributionLike = None,
 ) -> Floats:
@@ -145,14 +140,14 @@ def gradient_variance(
         Categoricals.
     estimator
         A name such as "k3", a recipe or its name, a function of `(logprob, ref_logprob)`, or a
-        table such as `{"name": "capped", "cap": 4}`. A recipe brings its own placement and weight,
-        unless `placement` is given. A function in torch or jax is differentiated by autograd, and
-        one in NumPy numerically.
+        table such as `{"name": "capped", "cap": 4}`. A function in torch or jax is differentiated
+        by autograd, and one in NumPy numerically.
     placement
-        As a "loss", weight × k is differentiated. As a "reward", it multiplies ∇log q.
+        As a "loss", weight × k is differentiated. As a "reward", it multiplies ∇log q. The default
+        is a recipe's own placement, and otherwise "loss".
     weight
-        None, q/sampler with a gradient ("ratio"), the same without one ("detached"), or 1 with
-        the gradient of log q ("unit").
+        q/sampler with a gradient ("ratio"), the same without one ("detached"), or 1 with the
+        gradient of log q ("unit"). The default is a recipe's own weight, and otherwise none.
     sampler
         Where the draws come from, if not from q.
 
