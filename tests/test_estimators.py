@@ -137,7 +137,9 @@ def test_half_precision_does_not_overflow(library):
 )
 def test_identities_hold_for_any_shapes_and_inputs_are_left_alone(shapes, seed, coefficient):
     rng = np.random.default_rng(seed)
-    logprob, ref, mask = (np.array(-rng.exponential(size=shape)) for shape in shapes.input_shapes)
+    sizes = list(shapes.input_shapes)
+    sizes[seed % 2] = shapes.result_shape  # two that each stretch the other would be refused
+    logprob, ref, mask = (np.array(-rng.exponential(size=shape)) for shape in sizes)
     logprob.flags.writeable = ref.flags.writeable = False
     d = (ref - logprob) * (mask < -1)
     value = akl.control_variate(logprob, ref, coefficient=coefficient, mask=mask < -1)

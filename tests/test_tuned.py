@@ -316,8 +316,9 @@ def test_no_float64_is_made_from_narrower_inputs(function, device):
     sides[1][0] = sides[0][0] + 1e-6 * sides[1][0]
     with Operations() as operations:
         function(sides[0].requires_grad_(), sides[1], mask=np.ones((3, 5))).sum().backward()
-    assert torch.float32 in (types := {made.dtype for made in operations.made})
-    assert torch.float64 not in types
+    # A Python number is a float64 on the host, until it is narrowed there.
+    types = {made.dtype for made in operations.made if made.ndim or not made.is_cpu}
+    assert torch.float32 in types and torch.float64 not in types
 
 
 @pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)

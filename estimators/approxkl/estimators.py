@@ -27,6 +27,7 @@ from approxkl._core.arrays import (
     is_plain_torch,
     is_traced,
     namespace,
+    nan_if_stray,
     quiet,
 )
 
@@ -165,7 +166,7 @@ def log_ratio_of(logprob: Array, ref_logprob: Array, mask: Array, clip: float | 
         log_ratio = ref_logprob - logprob
         # Masking comes before exp: afterwards, 0 × inf would put NaN in the value or the gradient.
         if mask is not None:
-            log_ratio = xp.where(as_mask(mask, like=log_ratio), log_ratio, 0.0)
+            log_ratio = nan_if_stray(xp.where(as_mask(mask, like=log_ratio), log_ratio, 0.0), mask)
         return log_ratio if clip is None else _clipped(log_ratio, clip)
 
 

@@ -28,6 +28,7 @@ from approxkl._core.arrays import (
     is_plain_torch,
     is_traced,
     namespace,
+    nan_if_stray,
     quiet,
     working_type,
 )
@@ -49,7 +50,7 @@ def kl_from_logits(logits: Array, ref_logits: Array, *, mask: Array = None) -> A
     logits, ref_logits
         Of q and p, as NumPy, torch or jax arrays. −inf bans a token.
     mask
-        For each position. Where it is 0, the result and its gradient are exactly 0.
+        Booleans or 0/1, for each position. Where it is 0, the result and its gradient are 0.
 
     Returns
     -------
@@ -97,7 +98,7 @@ def kl_from_logits(logits: Array, ref_logits: Array, *, mask: Array = None) -> A
         may_have_empty = not is_traced(result) and xp.isnan(result).any()
     if may_have_empty:
         _refuse_empty_rows(logits, ref_logits, counted)
-    return result
+    return nan_if_stray(result, mask)
 
 
 def _refuse_empty_rows(logits: Array, ref_logits: Array, counted: Array) -> None:

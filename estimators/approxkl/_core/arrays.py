@@ -1,7 +1,7 @@
 """The little that differs between NumPy, torch and jax. Neither of the last two is imported."""
 
+import math
 import sys
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
@@ -120,9 +120,15 @@ def to_numpy(values: Array) -> Floats:
         array = np.asarray(values)
     except ValueError:
         raise ValueError("rows have unequal lengths: pad them and pass a mask") from None
-    if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
-        raise ValueError(f"expected real numbers, not values of type {array.dtype}")
-    return array
+    if array.dtype.kind in "biuf" or array.dtype.name == "bfloat16":
+        return array
+    if place := next((list(at) for at, value in np.ndenumerate(array) if value is None), None):
+        raise ValueError(
+            f"expected real numbers, but the value at {place} is None, as servers write for a "
+            "token that they did not score, such as a prompt's first: drop that position from "
+            "every argument, or put 0 there and mask it"
+        )
+    raise ValueError(f"expected real numbers, not values of type {array.dtype}")
 
 
 def as_arrays(*values: Array) -> list[Array]:
@@ -133,18 +139,17 @@ def as_arrays(*values: Array) -> list[Array]:
     if xp.__name__ != "torch":
         return [xp.asarray(value) for value in values]
     device = [value.device for value in values if isinstance(value, xp.Tensor)].pop()
-    # A Python number must not become a float64 on a device, where that is slow or absent.
-    number = np.float32 if _are_narrow(values, values) else None
-    return [
-        value
-        if isinstance(value, xp.Tensor)
-        else xp.tensor(np.array(value, number if type(value) is float else None), device=device)
-        for value in values
-    ]
+    is_narrow = _are_narrow(values, values)
+
+    def sent(value: Array) -> Array:
+        tensor = xp.as_tensor(np.array(value), device="cpu")
+        return (tensor.float() if is_narrow and tensor.is_floating_point() else tensor).to(device)
+
+    return [value if isinstance(value, xp.Tensor) else sent(value) for value in values]
 
 
 def working_type(values: tuple[Array, ...], arrays: list[Array]) -> Any:
-    """Return float32 if each array is a float of at most 32 bits. Python numbers have no say."""
+    """Return float32 if each array that has a say is a float of at most 32 bits."""
     xp = namespace(*arrays)
     if _are_narrow(values, arrays):
         return xp.float32
@@ -152,11 +157,14 @@ def working_type(values: tuple[Array, ...], arrays: list[Array]) -> Any:
 
 
 def _are_narrow(values: tuple[Array, ...], arrays: Sequence[Array]) -> bool:
-    types = [
-        str(getattr(array, "dtype", ""))
+    """Python numbers have no say. Floats on a device have it all: float64 may not exist there."""
+    tensors = [value for value in values if namespace(value).__name__ == "torch"]
+    deciding = [one for one in tensors if one.is_floating_point() and not one.is_cpu] or [
+        array
         for value, array in zip(values, arrays, strict=True)
         if type(value) not in (int, float)
     ]
+    types = [str(getattr(array, "dtype", "")) for array in deciding]
     return bool(types) and all(name.endswith(("float16", "float32", "f4", "f2")) for name in types)
 
 
@@ -168,28 +176,60 @@ def as_floats(*values: Array) -> list[Array]:
     return [cast(array, dtype) for array in arrays]
 
 
-def as_mask(mask: Array, *, like: Array) -> Array:
-    """Return a mask as booleans in the library of `like`.
+def as_mask(mask: Array, *, like: Array, name: str = "mask") -> Array:
+    """Return a mask as booleans, in the library of `like`. Nothing is read back from its device.
 
-    Only NumPy masks are checked for values other than 0 and 1: a check would stall a GPU.
+    A value other than 0 and 1 is refused if it is at hand. Otherwise it is left to `nan_if_stray`.
     """
-    xp = namespace(like)
-    if xp is np:
-        mask = checked_booleans(to_numpy(mask))
-    elif xp.__name__ != "torch":
-        mask = xp.asarray(mask) != 0
-    elif isinstance(mask, xp.Tensor):
-        mask = mask.to(bool, copy=True)  # four times as fast as comparing
+    if _is_hidden(mask, like):
+        booleans = _in_library(mask, like) != 0
     else:
-        mask = xp.tensor(np.asarray(mask) != 0, device=like.device)
-    check_broadcast(like.shape, mask.shape)
-    return mask
+        booleans = checked_booleans(to_numpy(mask), name)
+    check_broadcast(like.shape, booleans.shape)
+    return _beside(booleans, like)
 
 
-def checked_booleans(mask: Floats) -> Floats:
+def nan_if_stray(values: Array, mask: Array) -> Array:
+    """Put NaN in `values` and their gradient where a mask that went unchecked is not 0 or 1."""
+    if mask is None or not _is_hidden(mask, values):
+        return values
+    mask, xp = _in_library(mask, values), namespace(values)
+    if str(mask.dtype).endswith("bool"):
+        return values
+    is_sound = _beside((mask == 0) | (mask == 1), values)
+    return values * cast(xp.where(is_sound, 1.0, math.nan), values.dtype)
+
+
+def _is_hidden(mask: Array, like: Array) -> bool:
+    """Tell whether a mask is traced, or is on a device that a check would have to wait for."""
+    xp = namespace(like)
+    if xp.__name__ == "torch" and xp.compiler.is_compiling():  # which traces NumPy too
+        return True
+    if xp is np or namespace(mask) is not xp:
+        return False
+    if xp.__name__ == "torch":
+        return not (mask.is_cpu and is_plain_torch(mask))
+    return is_traced(mask) or any(device.platform != "cpu" for device in mask.devices())
+
+
+def _in_library(values: Array, like: Array) -> Array:
+    xp = namespace(like)
+    return xp.as_tensor(values) if xp.__name__ == "torch" else xp.asarray(values)
+
+
+def _beside(values: Array, like: Array) -> Array:
+    """Put values in the library of `like`, and on its device."""
+    values = _in_library(values, like)
+    return values.to(like.device) if namespace(like).__name__ == "torch" else values
+
+
+def checked_booleans(mask: Floats, name: str = "mask") -> Floats:
     booleans: Floats = mask != 0 if mask.dtype != bool else mask.copy()
     if mask.dtype != bool and (is_stray := booleans & (mask != 1)).any():
-        raise ValueError(f"mask must hold only booleans, 0 or 1, but it holds {mask[is_stray][0]}")
+        raise ValueError(
+            f"{name} must hold only booleans, 0 or 1, but it holds {mask[is_stray][0]}: pass a "
+            "comparison, such as labels != -100, or additive_mask == 0"
+        )
     return booleans
 
 
@@ -199,25 +239,14 @@ def check_clip(clip: float | None) -> None:
 
 
 def check_broadcast(*shapes: tuple[int, ...]) -> None:
-    """Refuse shapes that do not match, and warn of two that each stretch the other."""
+    """Refuse shapes that do not match, and two that each stretch the other."""
     for index, first in enumerate(shapes):
         for second in shapes[index + 1 :]:
             axes = list(zip((1,) * len(second) + first, (1,) * len(first) + second, strict=True))
             if any(a != b and a != 1 and b != 1 for a, b in axes):
                 raise ValueError(f"shapes {tuple(first)} and {tuple(second)} do not match")
             if any(a == 1 and b > 1 for a, b in axes) and any(b == 1 and a > 1 for a, b in axes):
-                _warn_the_caller(first, second)
-
-
-def _warn_the_caller(first: tuple[int, ...], second: tuple[int, ...]) -> None:
-    if (torch := sys.modules.get("torch")) and torch.compiler.is_compiling():
-        return  # a warning would break the graph
-    level = 1
-    while sys._getframe(level - 1).f_globals.get("__name__", "").startswith("approxkl."):
-        level += 1
-    message = (
-        f"shapes {tuple(first)} and {tuple(second)} broadcast to "
-        f"{np.broadcast_shapes(first, second)}, which is larger than either, so each value meets "
-        "every other. Squeeze the stray axis; or if that is meant, broadcast the arrays first"
-    )
-    warnings.warn(message, stacklevel=level)
+                raise ValueError(
+                    f"shapes {tuple(first)} and {tuple(second)} would pair each value with every "
+                    "other: squeeze the stray axis, or if that is meant, broadcast them first"
+                )

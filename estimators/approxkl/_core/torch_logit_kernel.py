@@ -180,7 +180,11 @@ def _blocks(logits: Tensor, wanted: Floats, dtype: torch.dtype) -> Iterator[tupl
 
 def _careful_rows(logits: Tensor, kinds: Floats) -> Iterator[tuple[Tensor, ...]]:
     """Yield indices of the rows that need the careful formula, a few at a time."""
-    rows = torch.as_tensor(np.argwhere(kinds == _CAREFUL)).to(logits.device, non_blocking=True)
+    places = np.argwhere(kinds == _CAREFUL)
+    if not len(places):
+        return
+    # The copy must block: MPS would read the array after it has been freed.
+    rows = torch.as_tensor(places, device=logits.device)
     step = max(1, _rows_in_block(logits) // _CAREFUL_SHARE)
     for start in range(0, len(rows), step):
         yield tuple(rows[start : start + step].T)

@@ -14,6 +14,7 @@ from approxkl._core.arrays import (
     check_broadcast,
     detach,
     namespace,
+    nan_if_stray,
     quiet,
     working_type,
 )
@@ -124,10 +125,10 @@ class Recipe:
         log_ratio, weight, k2_weight = self._inputs(logprob, ref_logprob, mask, sampler_logprob)
         with quiet(namespace(log_ratio)):
             value = _bounded(self._unclamped(log_ratio, weight), self.clamp)
-            if not self.k2_gradient:
-                return value
-            k2 = k2_weight * (log_ratio * log_ratio / 2)
-            return k2 - detach(k2) + detach(value)
+            if self.k2_gradient:
+                k2 = k2_weight * (log_ratio * log_ratio / 2)
+                value = k2 - detach(k2) + detach(value)
+            return nan_if_stray(value, mask)
 
     def slope(
         self,
@@ -155,7 +156,8 @@ class Recipe:
                         unclipped | (not self.clip_detaches_weight), value * is_free, 0
                     )
             slope = -k2_weight * log_ratio if self.k2_gradient else slope
-            return (slope if mask is None else xp.where(as_mask(mask, like=slope), slope, 0)) + 0
+            slope = slope if mask is None else xp.where(as_mask(mask, like=slope), slope, 0)
+            return nan_if_stray(slope + 0, mask)
 
     def clamped(self, logprob: Array, ref_logprob: Array, *, mask: Array = None) -> Array:
         """Tell for each token whether the clip or the clamp changes it, before any weight."""

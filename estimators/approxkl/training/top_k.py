@@ -6,7 +6,18 @@ import math
 from typing import Literal
 
 from approxkl._core import checks
-from approxkl._core.arrays import Array, as_floats, as_mask, detach, namespace, quiet
+from approxkl._core.arrays import (
+    Array,
+    as_arrays,
+    as_mask,
+    cast,
+    check_broadcast,
+    detach,
+    namespace,
+    nan_if_stray,
+    quiet,
+    working_type,
+)
 from approxkl.estimators import log_ratio_of
 from approxkl.training.penalty import kl_penalty
 
@@ -61,25 +72,32 @@ def kl_top_k(
     """
     estimator = checks.choice("estimator", estimator, ("k1", "k3"))
     sampler = logprob if sampler_logprob is None else sampler_logprob
-    logprob, ref_logprob, sampler = as_floats(logprob, ref_logprob, sampler)
-    head_logprob, head_ref_logprob = as_floats(head_logprob, head_ref_logprob)
-    xp = namespace(logprob, head_logprob)
+    given = logprob, ref_logprob, sampler, head_logprob, head_ref_logprob
+    arrays = as_arrays(*given)
+    xp, dtype = namespace(*arrays), working_type(given, arrays)
+    logprob, ref_logprob, sampler, head_logprob, head_ref_logprob = (cast(a, dtype) for a in arrays)
     if head_logprob.ndim != logprob.ndim + 1:
         raise ValueError(
             "head_logprob must have the axes of logprob, and one more for the k tokens"
         )
-    in_tail, counted = ~as_mask(in_head, like=logprob), head_logprob != -math.inf
+    check_broadcast(logprob.shape, ref_logprob.shape, sampler.shape)
+    in_tail = ~as_mask(in_head, like=logprob, name="in_head")
+    counted = head_logprob != -math.inf
     if mask is not None:
-        mask = as_mask(mask, like=logprob)
-        in_tail, counted = in_tail & mask, counted & mask[..., None]
-    if estimator == "k3":  # against a sampler's log-prob of 0, the weight is q itself
-        head = kl_penalty(head_logprob, head_ref_logprob, sampler_logprob=0.0, mask=counted)
-        return head.sum(-1) + kl_penalty(
-            logprob, ref_logprob, sampler_logprob=sampler, mask=in_tail
-        )
+        kept = as_mask(mask, like=logprob)
+        check_broadcast(kept.shape, in_tail.shape, counted.shape[:-1])
+        in_tail, counted = in_tail & kept, counted & kept[..., None]
     with quiet(xp):
-        head_k1 = -log_ratio_of(head_logprob, head_ref_logprob, counted, None)
-        head = (xp.exp(xp.where(counted, head_logprob, 0.0)) * head_k1).sum(-1)
-        # On-policy, this is 1 in value and ∇log q in gradient.
-        ratio = xp.exp(log_ratio_of(detach(sampler), logprob, in_tail, None))
-        return head - ratio * log_ratio_of(logprob, ref_logprob, in_tail, None)
+        if estimator == "k3":  # against a sampler's log-prob of 0, the weight is q itself
+            head = kl_penalty(
+                head_logprob, detach(head_ref_logprob), sampler_logprob=0.0, mask=counted
+            )
+            tail = kl_penalty(logprob, detach(ref_logprob), sampler_logprob=sampler, mask=in_tail)
+        else:
+            head_k1 = -log_ratio_of(head_logprob, head_ref_logprob, counted, None)
+            head = xp.exp(xp.where(counted, head_logprob, 0.0)) * head_k1
+            # On-policy, this is 1 in value and ∇log q in gradient.
+            ratio = xp.exp(log_ratio_of(detach(sampler), logprob, in_tail, None))
+            tail = -ratio * log_ratio_of(logprob, ref_logprob, in_tail, None)
+        check_broadcast(head.shape[:-1], tail.shape)
+        return nan_if_stray(nan_if_stray(head.sum(-1) + tail, in_head), mask)
