@@ -2,6 +2,10 @@
 
 import gzip
 import json
+import os
+import subprocess
+import sys
+from collections import defaultdict, deque
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +22,7 @@ pytestmark = pytest.mark.usefixtures("cli")  # so that every test is in an empty
 
 K1 = (Q - P)[MASK].mean()
 LENGTHS = MASK.sum(axis=1)
+SEQUENCES = pd.DataFrame(RAGGED)
 
 
 @pytest.fixture
@@ -96,6 +101,75 @@ def test_verl_has_jagged_tensors_and_objects_for_ids(cli, torch):
     assert "exact_kl is not used: it holds pickled" in report(cli, "a.pt")["notes"][0]
 
 
+def test_jagged_tensors_are_read_in_a_fresh_process(torch):
+    """There, torch comes to allow one of their classes only in the midst of loading."""
+    rows = [torch.tensor([-1.0, -2.0]), torch.tensor([-3.0])]
+    q, p = (torch.nested.nested_tensor(rows, layout=torch.jagged) for _ in range(2))
+    torch.save({"logprob": q, "ref_logprob": p}, "a.pt")
+    code = "import approxkl as akl; print(akl.read_rollouts('a.pt').logprob.sum())"
+    environment = os.environ | {"PYTHONHASHSEED": "3"}
+    assert float(subprocess.check_output([sys.executable, "-c", code], env=environment)) == -6
+
+
+@pytest.mark.parametrize(
+    "document",
+    [
+        ARRAYS | {"logprob": np.asfortranarray(Q).astype(">f8"), "step": np.int64(3)},
+        ARRAYS | {"group": np.array([f"id{group}" for group in GROUP]), "empty": np.zeros(0)},
+        [{name: np.array(value) for name, value in one.items()} for one in RAGGED],
+        {
+            name: [list(np.ravel(one[name])) for one in RAGGED]
+            for name in ("logprob", "ref_logprob")
+        },
+        {name: SEQUENCES[name].map(np.array).to_numpy() for name in ("logprob", "ref_logprob")},
+        ARRAYS | {"metrics": defaultdict(list, loss=[1.0]), "window": deque([1.0, 2.0], 5)},
+        defaultdict(list, ARRAYS),
+    ],
+)
+def test_torch_may_save_numpy_arrays_and_other_containers(torch, document):
+    torch.save(document, "a.pt")
+    assert_holds(akl.read_rollouts("a.pt"))
+
+
+class Rows(list):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("extra", "options", "cause"),
+    [
+        ({}, {"pickle_protocol": 4}, "protocol 4, which torch cannot load safely"),
+        ({}, {"pickle_protocol": 5, "_use_new_zipfile_serialization": False}, "protocol 5"),
+        ({"rows": Rows([1, 2])}, {}, "torch cannot load it safely"),
+    ],
+)
+def test_a_whole_file_that_torch_cannot_load_safely_is_not_called_damaged(
+    cli, torch, extra, options, cause
+):
+    torch.save(
+        {"logprob": torch.tensor(Q), "ref_logprob": torch.tensor(P)} | extra, "a.pt", **options
+    )
+    status, _, error = cli("audit", "a.pt")
+    assert status == 2 and cause in error and "damaged" not in error and "weights_only" not in error
+
+
+def test_parquet_may_hold_tensors_of_a_fixed_shape():
+    pa, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+
+    def write(*shape):
+        sides = {"logprob": Q, "ref_logprob": P, "mask": MASK * 1}
+        tensor = pa.FixedShapeTensorArray.from_numpy_ndarray
+        columns = {name: tensor(side.reshape(len(Q), *shape)) for name, side in sides.items()}
+        parquet.write_table(pa.table(columns), "a.parquet")
+
+    for shape in [(-1,), (1, -1), (-1, 1)]:
+        write(*shape)
+        assert_holds(akl.read_rollouts("a.parquet"))
+    write(-1, 2)
+    with pytest.raises(ValueError, match="several values for each token"):
+        akl.read_rollouts("a.parquet")
+
+
 def test_the_sampled_policy_comes_before_the_updated_one(cli):
     np.savez("a.npz", log_prob=2 * Q, old_log_prob=Q, ref_log_prob=P, response_mask=MASK)
     assert_holds(akl.read_rollouts("a.npz"))
@@ -144,7 +218,6 @@ def test_open_instruct_has_packs_and_a_mask_that_is_one_longer(cli, ends):
         assert found["sequences"] == len(numbers) and "may be a pack" in found["notes"][-1]
 
 
-SEQUENCES = pd.DataFrame(RAGGED)
 SAVED = {
     "a.jsonl.gz": lambda path: SEQUENCES.to_json(path, orient="records", lines=True),
     "a.CSV.GZ": lambda path: path.write_bytes(gzip.compress(CSV.encode())),
@@ -180,6 +253,21 @@ SAVED = {
             for r in RAGGED
         )
     ),
+    "scalars.csv": SEQUENCES.map(lambda row: list(np.ravel(row))).drop(columns="group").to_csv,
+    "long cell.csv": lambda path: SEQUENCES.assign(note="a " * 70_000).to_csv(path),
+    "decimal commas in lists.csv": lambda path: path.write_text(
+        SEQUENCES.to_csv(sep=";").replace(", ", " ").replace(".", ",")
+    ),
+    "compact lists.csv": lambda path: path.write_text(SEQUENCES.to_csv().replace(", ", ",")),
+    "savetxt.txt": lambda path: np.savetxt(path, TOKENS, header=" ".join(TOKENS)),
+    "savetxt with commas above.csv": lambda path: np.savetxt(path, TOKENS, header=",".join(TOKENS)),
+    "aligned.txt": lambda path: path.write_text(TOKENS.to_string(index=False)),
+    "R.txt": lambda path: TOKENS.set_axis(TOKENS.index + 1).to_csv(
+        path, sep=" ", index_label=False
+    ),
+    "batches of one.parquet": SEQUENCES.drop(columns="group").map(lambda row: [row]).to_parquet,
+    "batches of one.csv": SEQUENCES.drop(columns="group").map(lambda row: [row]).to_csv,
+    "batches of one.npz": lambda path: np.savez(path, logprob=Q[:, None], ref_logprob=P, mask=MASK),
     "step.npz": lambda path: np.savez(path, **ARRAYS, step=[3]),
 }
 
@@ -201,14 +289,27 @@ def test_both_csv_parsers_read_each_row_once(tmp_path, monkeypatch, odd_line):
         akl.read_rollouts(tmp_path / "a.csv")
 
 
-def test_a_stray_quote_swallows_no_rows_and_a_leading_space_stays(tmp_path):
-    (path := tmp_path / "a.csv").write_text(
-        'logprob,ref_logprob,token\n-1,-2,"\n-1,-2,a\n-1,-2,"b\n'
-    )
-    with pytest.raises(ValueError, match="broken"):
-        akl.read_rollouts(path)
-    path.write_text("logprob,ref_logprob,token\n-1,-2, a\n-1,-2,007\n")
-    assert akl.read_rollouts(path).tokens.tolist() == [" a", "007"]
+@pytest.mark.parametrize("delimiter", ",\t;")
+@pytest.mark.parametrize("place", range(3))
+@pytest.mark.parametrize(
+    "quotes", [{3: '"', 71: '"'}, {3: '"', 4: '"'}, {3: '"', 9: '."'}, {3: '"', 9: '")'}, {3: '"'}]
+)
+def test_a_stray_quote_swallows_no_rows(delimiter, place, quotes):
+    def line(token, *numbers):
+        return delimiter.join([*numbers[:place], token, *numbers[place:]]) + "\n"
+
+    rows = [line(quotes.get(row, "a"), "-1.5", "-2.5") for row in range(120)]
+    Path("a.csv").write_text(line("token", "logprob", "ref_logprob") + "".join(rows))
+    with pytest.raises(ValueError, match=r"line 5 .* not quoted"):
+        akl.read_rollouts("a.csv")
+
+
+def test_quoted_text_may_have_lines_with_commas_and_a_leading_space_stays():
+    prompt = "Sum these:\n1,2,3,4\n5,6,7,8\n"
+    TOKENS.drop(columns="group").assign(prompt=prompt).to_csv("a.csv", index=False)
+    assert_holds(akl.read_rollouts("a.csv"))
+    Path("a.csv").write_text("logprob,ref_logprob,token\n-1,-2, a\n-1,-2,007\n")
+    assert akl.read_rollouts("a.csv").tokens.tolist() == [" a", "007"]
 
 
 @pytest.mark.parametrize(
@@ -265,6 +366,21 @@ def test_the_reference_may_be_in_a_second_file(cli):
         assert status == 2 and cause in error
 
 
+@pytest.mark.parametrize("beside", [{}, {"throughput": 3.5}])
+def test_tokens_that_cover_only_some_log_probs_must_still_agree(cli, beside):
+    def write(name, side, tokens):
+        request = {"generated_tokens": tokens.tolist(), "logprobs": side[MASK].tolist()}
+        Path(name).write_text(json.dumps({"0": request} | beside))
+
+    tokens = np.arange(128)
+    write("q.json", Q, tokens), write("p.json", P, tokens)
+    found = report(cli, "q.json", "--reference-file", "p.json")
+    assert found["estimates"]["k1"]["value"] == approx(K1) and "unchecked" not in str(found)
+    write("p.json", P, tokens + (tokens >= 69))
+    status, _, error = cli("audit", "q.json", "--reference-file", "p.json")
+    assert status == 2 and "generated_tokens differs" in error and "position 69" in error
+
+
 def test_a_second_table_of_tokens_must_have_the_same_order(cli):
     TOKENS.drop(columns="ref_logprob").to_csv("q.csv")
     TOKENS.drop(columns="logprob").to_csv("p.csv")
@@ -279,7 +395,7 @@ def test_a_second_table_of_tokens_must_have_the_same_order(cli):
         "step_{}_mb{}_rank{}",
         "rank{2}/global_step{0}/mb{1}",
         "d{}-microbatch{}-rank{}",
-        "x{1}{2}_{0}",
+        "x_part{1}_gpu{2}_{0}",
     ],
 )
 @pytest.mark.parametrize("steps", [[7], [9, 10]])
@@ -303,7 +419,7 @@ def test_the_files_of_a_step_are_pooled_by_prompt(cli, pattern, steps):
 def test_no_file_is_passed_over_in_silence(cli):
     for step in (1, 2):
         Path(f"run/step_{step}").mkdir(parents=True)
-        np.savez(f"run/step_{step}/a.npz", **ARRAYS)
+        np.savez(f"run/step_{step}/a_rank0.npz", **ARRAYS)
     others = {"step_2/manifest.json": "{}", "config.json": "[1]", "log.csv": "loss\n1", "a.md": ""}
     others |= {"metrics.csv": "step,log_prob\n1,-2", "b.json": '{"logprob": 1, "ref_logprob": 0}'}
     for name, text in (others | {".hidden.json": ""}).items():
@@ -356,15 +472,38 @@ def test_two_runs_that_share_their_steps_are_never_pooled(cli, names, has_field)
 
 
 @pytest.mark.parametrize(
-    ("pattern", "rows"),
-    [("step_{}_{}", 2), ("step_{}/{}", 2), ("epoch_{1}/step_{0}", 4), ("steps9_batch_{}{}", 4)],
+    ("names", "steps"),
+    [
+        ("step_1_seed1.npz step_1_seed2.npz step_2_seed1.npz", [1, 1, 2]),
+        ("step_1_0.npz step_1_1.npz step_2_0.npz", [1, 1, 2]),
+        ("seed1/step_10.npz seed2/step_10.npz", [10, 10]),
+        ("seed1/step_10.npz seed1/step_20.npz seed2/step_10.npz", [10, 20, 10]),
+        ("step_10/seed1.npz step_10/seed2.npz", [10, 10]),
+        ("lora_rank8/step_5.npz lora_rank16/step_5.npz", [5, 5]),
+        ("step_5.npz step_5_rank1.npz step_5.NPZ", [5, 5, 5]),
+        ("step_10.npz step_20.npz final.npz", [10, 20, 21]),
+        ("step_5_iter_0.npz step_6_iter_0.npz", [5, 6]),
+        ("step3_rlhf/dumps/7.npz step3_rlhf/dumps/9.npz", [7, 9]),
+        ("steps1000_batch_2.npz steps1000_batch_4.npz", [2, 4]),
+    ],
 )
-def test_only_a_number_after_the_step_is_taken_for_a_shard(cli, pattern, rows):
-    for step, part in np.ndindex(2, 2):
-        save(f"run/{pattern.format(step, part)}.npz", **ARRAYS)
+def test_files_that_are_no_shards_keep_their_own_rows_and_steps(cli, names, steps):
+    for shift, name in enumerate(names.split()):
+        save("a.npz", **ARRAYS | {"ref_logprob": P - shift})
+        Path("run", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("a.npz").rename(Path("run", name))
     found = report(cli, "run")
-    assert k1_by_row(found) == approx([K1] * rows)
-    assert any("pooled" in note for note in found["notes"]) == (rows == 2)
+    rows = sorted(zip(k1_by_row(found), found["steps"], strict=True), key=lambda row: row[0])
+    assert [k1 for k1, _ in rows] == approx(K1 + np.arange(len(steps)))
+    assert [row["step"] for _, row in rows] == steps
+
+
+@pytest.mark.parametrize("inside", [{}, {"step": 7}])
+def test_numbered_settings_are_not_pooled(cli, inside):
+    for beta in (1, 2):
+        TOKENS.assign(ref_logprob=P[MASK] - beta, **inside).to_csv(f"beta_{beta}.csv")
+    found = report(cli, "beta_1.csv", "beta_2.csv")
+    assert k1_by_row(found) == approx([K1 + 1, K1 + 2]) and "beta_2.csv" in found["notes"][0]
 
 
 def test_padding_is_found_in_small_batches_of_their_own_widths(cli):

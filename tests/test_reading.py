@@ -186,7 +186,8 @@ def test_tokens_text_stays_text(tmp_path):
         ("a.jsonl", lines([RAGGED[0], RAGGED[1] | {"mask": [0]}]), "line 2 has mask"),
         ("a.jsonl", lines([{"logprob": [-1, -2], "ref_logprob": [-1]}]), "row 0 has 1 values"),
         ("a.json", '{"logprob": [-1], "logprob": [-2], "ref_logprob": [-1]}', "appears twice"),
-        ("a.json", '{"logprob": [[[-1, -2]]], "ref_logprob": [[[-1, -2]]]}', "no number"),
+        ("a.csv", "logprob;ref_logprob\n[-1,5];[-2,5]\n", "or be a decimal mark"),
+        ("a.jsonl", lines([{"logprob": [[-1], [-2]], "ref_logprob": [[-1], [-3]]}]), "last axis"),
         ("a.json", json.dumps(LISTS | {"mask": (0.5 * MASK).tolist()}), "0 or 1"),
         ("a.json", json.dumps(LISTS | {"approxkl_format": 2}), "later approxkl"),
         ("a.json", "[" * 100_000, "damaged"),
@@ -198,6 +199,76 @@ def test_an_unusable_file_exits_with_2_and_names_the_cause(cli, name, text, caus
     Path(name).write_text(text)
     status, output, error = cli("audit", name)
     assert (status, output) == (2, "") and name in error and cause in error
+
+
+VOCABULARY = np.log(np.random.default_rng(0).dirichlet(np.ones(30), 40))
+OTHER_AXES = {
+    "token's id": [[None, 5, None], *([q, 7 + i, None] for i, q in enumerate(Q[MASK].tolist()))],
+    "top log-probs": np.sort(VOCABULARY)[:, :-6:-1].tolist(),
+    "whole vocabulary": VOCABULARY.tolist(),
+}
+
+
+@pytest.mark.parametrize("what", OTHER_AXES)
+def test_an_axis_that_is_not_the_tokens_is_refused(cli, what):
+    one = dict.fromkeys(["logprob", "ref_logprob"], OTHER_AXES[what])
+    Path("one.json").write_text(json.dumps(one))
+    Path("lines.jsonl").write_text(lines([one, one]))
+    np.savez("one.npz", **{name: np.array(rows, float) for name, rows in one.items()})
+    Path("many.json").write_text(json.dumps({name: [rows] * 2 for name, rows in one.items()}))
+    pd.DataFrame([one, one]).to_csv("many.csv")
+    pd.DataFrame([one, one]).to_parquet("many.parquet")
+    for path in Path().iterdir():
+        status, _, error = cli("audit", path)
+        assert status == 2 and ("several values" if path.stem == "many" else what) in error
+
+
+WORDS = pd.DataFrame({"text": "a", "logprob": Q[MASK], "ref_logprob": P[MASK]})
+SUMS = f"{Q[MASK].sum():.2f},{P[MASK].sum():.2f}\n"
+MEANS = f"{Q[MASK].mean():.2f},{P[MASK].mean():.2f}\n"
+
+
+@pytest.mark.parametrize(
+    "end", [f"Total,{SUMS}", f"Summe,{SUMS}", f",,\n,{SUMS}", f"Total,{SUMS}Average:,{MEANS}"]
+)
+def test_a_closing_sum_or_mean_is_no_token(cli, end):
+    Path("a.csv").write_text(WORDS.to_csv(index=False) + end)
+    assert_allclose(akl.read_rollouts("a.csv").logprob, Q[MASK], rtol=1e-12)
+    assert "with the sum or mean" in cli("audit", "a.csv")[1]
+
+
+def test_a_last_token_may_be_spelled_total_but_a_subtotal_is_refused(cli):
+    Path("a.csv").write_text(WORDS.to_csv(index=False) + "Total,-1.5,-2.5\n")
+    assert akl.read_rollouts("a.csv").logprob.size == MASK.sum() + 1
+    Path("a.csv").write_text(WORDS.to_csv(index=False) + "Total,-150,-250\n")
+    assert "not their sum" in cli("audit", "a.csv")[2]
+
+
+def test_half_of_an_emoji_is_spelled_out_in_every_output(cli):
+    spiked = P[MASK].copy()
+    spiked[0] = Q[MASK][0] + 30
+    sides = {"logprob": [Q[MASK].tolist()], "ref_logprob": [spiked.tolist()]}
+    labels = {"text": [["\ud83d"] * MASK.sum()], "sequence": ["\ud83e"], "\ud83f my_mask": 1}
+    Path("a.json").write_text(json.dumps(sides | labels))
+    status, printed, error = cli("audit", "a.json", "--out", "out")
+    assert status == 0, error
+    written = Path("out/audit/manifest.json").read_text("utf-8")
+    assert all(f"ud83{end}" in text for end in "def" for text in (printed, written))
+
+
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        ("samples =\u00a0100", "no-break space"),
+        ("samples\u00a0= 100", "no-break space"),
+        ("title = “a”", "left double quotation mark"),
+        ("seed = −1", "minus sign"),
+    ],
+)
+def test_a_character_that_only_looks_like_toml_is_named(cli, line, name):
+    Path("a.toml").write_text(f"# café\n{line}\n", "utf-8", newline="\r\n")
+    status, _, error = cli("run", "a.toml")
+    assert status == 2 and "line 2" in error and name in " ".join(error.split())
 
 
 class Trap:

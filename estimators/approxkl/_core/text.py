@@ -3,8 +3,10 @@
 import io
 import json
 import math
+import re
 import textwrap
 import tomllib
+import unicodedata
 from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any, TextIO
@@ -28,13 +30,28 @@ def read_toml(path: Path) -> dict[str, Any]:
         if path.stat().st_size > _MAX_TOML:
             raise ValueError(f"it is past the limit of {_MAX_TOML:,} bytes: generate long lists")
         with open_text(path) as file:
-            return tomllib.loads(file.read())
+            return tomllib.loads(text := file.read())
     except OSError as error:
         raise ValueError(f"it cannot be read: {error.strerror}") from None
     except UnicodeError:
         raise ValueError("it is not Unicode text: save it as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ValueError(f"it is not valid TOML: {error}. Fix that line") from None
+        raise ValueError(f"it is not valid TOML: {error}. {_toml_cure(text, str(error))}") from None
+
+
+def _toml_cure(text: str, error: str) -> str:
+    """Name the character at fault if it only looks like ASCII, as text pasted from a page may."""
+    if at := re.search(r"at line (\d+), column (\d+)", error):
+        found = text.split("\n")[int(at[1]) - 1][int(at[2]) - 1 :][:1]
+        if not found.isascii():
+            name = unicodedata.name(found, "unnamed").lower()
+            return f"The character there is U+{ord(found):04X}, {name}: type it again in ASCII"
+    return "Fix that line"
+
+
+def writable(text: str) -> str:
+    """Spell out a lone surrogate, such as half of an emoji, which no encoding can hold."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def printable(text: str) -> str:

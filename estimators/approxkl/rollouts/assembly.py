@@ -13,7 +13,7 @@ from approxkl.rollouts.columns import Column, Table, check_size, joined
 from approxkl.rollouts.fields import MASKS, drawn_from, is_named_as
 from approxkl.rollouts.padding import is_scored
 from approxkl.rollouts.rollouts import Origin, Rollouts
-from approxkl.rollouts.sequences import labels_of, misfit
+from approxkl.rollouts.sequences import labels_of
 
 _ARGUMENTS = {
     "policy": "logprob",
@@ -135,41 +135,6 @@ def _by_prompt(column: Column) -> Column:
     in_order = np.argsort(column.lengths, kind="stable")
     numbers[in_order] = numbered([Labels.of(ids, len(ids)) for ids in arrays])
     return Column(numbers)
-
-
-def with_reference(table: Table, origin: Origin, other: Table, its: Origin) -> tuple[Table, Origin]:
-    """Take the reference from a second file, in which it was read as the policy."""
-    name = f"{its.used['policy']} in {its.path}"
-    if cause := misfit(other["policy"], name, table["policy"], origin.used["policy"]):
-        raise ValueError(f"{cause}: both files must score the same tokens")
-    if "sequence" in table and "sequence" in other:
-        mine, theirs = (labels_of(one["sequence"]).tolist() for one in (table, other))
-        if mine != theirs and set(mine) == set(theirs):
-            raise ValueError(f"{its.path} has the sequences in another order: sort both alike")
-    counted = table["mask"].values != 0 if "mask" in table else True
-    compared = [role for role in ("tokens", "text", *MASKS) if role in table and role in other]
-    for role in compared:
-        sides = table[role].values, other[role].values
-        if role not in MASKS and sides[0].dtype != sides[1].dtype:
-            sides = sides[0].astype(str), sides[1].astype(str)
-        if (differs := (sides[0] != sides[1]) & counted).any():
-            at, lengths = int(differs.argmax()), table["policy"].lengths
-            row = at if lengths is None else lengths.cumsum().searchsorted(at, "right")
-            raise ValueError(
-                f"{origin.used[role]} differs from that of {its.path} in {differs.sum():,} places, "
-                f"the first in row {row}: both files must score the same tokens"
-            )
-    if not {"tokens", "text"} & set(compared):
-        origin = origin.noting(f"that {its.path} scores the same tokens is unchecked: save them")
-    if "exact" in table and any(is_named_as("reference", field) for field in origin.found):
-        origin = origin.without("exact", "it is against the reference that was saved beside it")
-    # A mask or a prompt belongs to the tokens, whichever file holds it.
-    taken = [role for role in (*MASKS, "group") if role in other and role not in table]
-    used = {"policy": origin.used["policy"], "reference": name, **origin.used}
-    used |= {role: f"{its.used[role]} in {its.path}" for role in taken}
-    origin = origin.noting(*(f"in {its.path}, {note}" for note in its.notes))
-    table = table | {"reference": other["policy"]} | {role: other[role] for role in taken}
-    return table, replace(origin, used=used)
 
 
 def _padded(column: Column) -> Floats:

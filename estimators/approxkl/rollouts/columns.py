@@ -1,6 +1,7 @@
 """What every file format is read into: columns with one value, or one list, for each row."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -9,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from approxkl._core.arrays import Floats, to_numpy
-from approxkl.rollouts.fields import LABELS, MASKS, Fields
+from approxkl.rollouts.fields import LABELS, MASKS, TOKENS, Fields
 
 MAX_POSITIONS = 50_000_000
 
@@ -18,6 +19,7 @@ _SMALL: dict[str, type] = dict.fromkeys(MASKS, bool) | dict.fromkeys(
 )
 _MISSING = ("", "na", "n/a", "#n/a", "null", "none", "<na>")
 _WORDS = dict.fromkeys(_MISSING, "nan") | {"true": "1", "false": "0", "yes": "1", "no": "0"}
+_NUMPY_SCALAR = re.compile(r"np\.(?:\w+\((.+)\)|(true|false)_)")
 _GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(?:(?:,\d{3})+\.\d+|(?:\.\d{3})+,\d+)")
 
 
@@ -43,10 +45,11 @@ Table: TypeAlias = dict[str, Column]  # by role
 class Unloaded:
     """Stands in for a pickled object, whose own class is never imported or run."""
 
+    arguments: tuple[Any, ...] = ()
     state: Any = None
 
-    def __init__(self, *_: Any) -> None:
-        pass
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
@@ -67,7 +70,8 @@ def table_of(fields: Fields, read: Callable[[str, str], Column]) -> Table:
                 column = Column(np.broadcast_to(column.values[0], rows))
             if role == "step" and column.lengths is not None:
                 raise ValueError(f"{name} must be one number in every row")
-            if len(column) != rows:
+            # Tokens that fit no row can still show that two files score different text.
+            if len(column) != rows and not (fields.only and role in TOKENS):
                 policy = fields.used["policy"]
                 raise ValueError(f"{name} has {len(column):,} rows but {policy} has {rows:,}")
             column = _compact(role, column)
@@ -110,15 +114,13 @@ def column_of(role: str, name: str, data: Any, row_name: Callable[[int], str]) -
     if hasattr(data, "shape") and stored_as == "object" and role not in LABELS:
         data, first = data.tolist(), data[0] if len(data) else None
     if isinstance(first, str) and first.startswith("[") and role not in LABELS:
-        data = [_list_in(cell, f"{name} at {row_name(row)}") for row, cell in enumerate(data)]
+        data = _lists_in(data, lambda row: f"{name} at {row_name(row)}")
     if hasattr(data, "shape"):
         data = data if isinstance(data, np.ndarray) else to_numpy(data)
-        data = data[..., 0] if data.ndim == 3 and data.shape[-1] == 1 else data
+        if data.ndim == 3 and 1 in data.shape[1:]:
+            data = data.reshape(len(data), data.shape[1] * data.shape[2])
         if data.ndim > 2:
-            raise ValueError(
-                f"{name} has shape {data.shape}: save sequences × tokens, with the log-prob of "
-                "each sampled token and not of the whole vocabulary"
-            )
+            raise ValueError(extra_axis(f"{name}, of shape {data.shape},"))
         lengths = np.full(len(data), data.shape[1]) if data.ndim == 2 else None
         data = data.ravel()
     elif any(map(is_list, data)):
@@ -147,17 +149,38 @@ def refuse_pickles(name: str, values: Iterable[Any]) -> None:
         )
 
 
+def extra_axis(what: str) -> str:
+    return (
+        f"{what} has several values for each token: save only the drawn token's, "
+        "without its id, the top tokens or the rest of the vocabulary"
+    )
+
+
 def _items_of(row: Any) -> Any:
-    if not hasattr(row, "shape"):
-        return row
-    return (row[0] if row.ndim == 2 and len(row) == 1 else row).tolist()  # a batch of one
+    if len(row) == 1 and is_list(row[0]):  # a batch of one
+        row = row[0]
+    return row.tolist() if hasattr(row, "shape") else row
 
 
-def _list_in(cell: Any, place: str) -> list[str]:
-    """Read a list that was written into a cell, by Python or by NumPy."""
-    if not (text := str(cell).strip()).endswith("]") or "..." in text:
-        raise ValueError(f"{place} is a list that was cut short: save lists as Parquet or JSON")
-    return text[1:-1].replace(",", " ").split()
+def _lists_in(cells: Iterable[Any], place: Callable[[int], str]) -> list[list[str]]:
+    """Read lists that were written into cells, by Python, NumPy, JSON or a spreadsheet."""
+    texts = []
+    for row, cell in enumerate(cells):
+        if not (text := str(cell).strip()).endswith("]") or "..." in text:
+            raise ValueError(f"{place(row)} is a list cut short: save lists as Parquet or JSON")
+        if "[" in (text := text.lstrip("[").rstrip("]").strip()):
+            raise ValueError(extra_axis(place(row)))
+        texts.append(text)
+    separator = r"[\s;,]+"
+    if not any("." in text for text in texts):  # so a comma before a digit may be a decimal mark
+        if any(re.search(r"[\s;]", text) for text in texts):
+            separator = r"(?:[\s;]|,(?!\d))+"
+        elif rows := [row for row, text in enumerate(texts) if re.search(r"[-−]\d+,\d", text)]:
+            raise ValueError(
+                f"in {place(rows[0])}, a comma may part two values or be a decimal mark: "
+                "write numbers with a point"
+            )
+    return [list(filter(None, re.split(separator, text))) for text in texts]
 
 
 def _numbers(data: Sequence[Any] | Floats, place: Callable[[int], str]) -> Floats:
@@ -168,11 +191,15 @@ def _numbers(data: Sequence[Any] | Floats, place: Callable[[int], str]) -> Float
         return np.array(data, float).reshape(len(data))
     except (ValueError, TypeError, OverflowError):
         pass
-    # Only words, and numbers as spreadsheets write them, come this far.
+    if (nested := next((at for at, item in enumerate(data) if is_list(item)), None)) is not None:
+        raise ValueError(extra_axis(place(nested)))
+    # Only words, and numbers as spreadsheets or NumPy's repr write them, come this far.
     cells = list(map(str, data))
     numbers, first_with = dict.fromkeys(cells, 0.0), dict[str, str]()
     for cell in numbers:
         text = cell.strip().replace("−", "-").lower()
+        if found := _NUMPY_SCALAR.fullmatch(text):
+            text = found[1] or found[2]
         if _GROUPED.fullmatch(text):
             text = text.replace(min(",.", key=text.find), "")
         for mark in ",.":
@@ -194,27 +221,21 @@ def _numbers(data: Sequence[Any] | Floats, place: Callable[[int], str]) -> Float
 
 
 def joined(tables: Iterable[Table]) -> Table:
-    """Join the roles that all have, a table at a time, so that only one copy is held."""
-    whole: Table = {}
-    for count, table in enumerate(tables):
-        if not count:
-            whole = dict(table)
-            continue
-        for role, column in list(whole.items()):
-            if role not in table:
-                del whole[role]
-                continue
-            more, lengths = table[role], column.lengths
-            if (lengths is None) != (more.lengths is None):
-                raise ValueError(f"the {role} is a list in some rows and a single value in others")
-            if lengths is not None:
-                lengths = np.append(lengths, more.lengths)  # type: ignore[arg-type]
-            size, dtype = (
-                column.values.size,
-                np.concatenate([column.values[:0], more.values[:0]]).dtype,
-            )
-            values = column.values.astype(dtype, copy=count == 1)  # from here on it is ours
-            values.resize(size + more.values.size, refcheck=False)
-            values[size:] = more.values
-            whole[role] = replace(column, values=values, lengths=lengths)
-    return whole
+    """Join the roles that all have, a role at a time, so that only one is held twice."""
+    pieces: dict[str, list[Column]] = defaultdict(list)
+    for table in tables:
+        for role, column in table.items():
+            pieces[role].append(column)
+    count = len(pieces["policy"])
+    shared = [role for role, columns in pieces.items() if len(columns) == count]
+    return {role: _concatenated(role, pieces.pop(role)) for role in shared}
+
+
+def _concatenated(role: str, columns: list[Column]) -> Column:
+    if len(columns) == 1:
+        return columns[0]
+    lengths = [column.lengths for column in columns if column.lengths is not None]
+    if 0 < len(lengths) < len(columns):
+        raise ValueError(f"the {role} is a list in some rows and a single value in others")
+    values = np.concatenate([column.values for column in columns])
+    return Column(values, np.concatenate(lengths) if lengths else None, columns[0].stored_as)

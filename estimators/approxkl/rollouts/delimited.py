@@ -5,19 +5,23 @@ a slower loop passes over what is harmless and names the line of anything else.
 """
 
 import csv
+import re
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import islice, product
 from typing import IO, Any, TextIO
 
 from approxkl._core.text import as_text, plural
 from approxkl.rollouts.columns import Table, column_of, table_of
-from approxkl.rollouts.fields import LABELS, Fields, NoRollouts
+from approxkl.rollouts.fields import LABELS, TOKENS, Fields, NoRollouts
+from approxkl.rollouts.impostors import is_total
 
 _HEADER_WITHIN = 100  # lines
 _CHUNK = 250_000  # rows
-_TOTALS = {"total", "totals", "grand total", "subtotal", "sum", "mean", "average"}
+_QUOTING = "its tokens are not quoted: save it with pandas or Python's csv module"
+_LONGEST_CELL = 2**31 - 1  # the most that the csv module takes everywhere
+_LOGPROB = re.compile(r"\s*\[?([-−0]|nan|$)", re.IGNORECASE)  # how a cell of them begins
 
 
 @dataclass(frozen=True)
@@ -25,59 +29,80 @@ class _Layout:
     skipped: int  # lines above the header
     delimiter: str
     is_spaced: bool  # whether a space follows each delimiter, and so is no part of a token
-    header: list[str]
+    header: tuple[str, ...] = ()
     has_row_names: bool = False  # in a first column that the header leaves out, as R does
     first_row: tuple[str, ...] = ()
 
     @property
     def names(self) -> list[str]:
-        return [""] * self.has_row_names + self.header
+        return [""] * self.has_row_names + list(self.header)
 
-    def rows(self, text: TextIO) -> Any:
-        """Return a reader that starts at the header."""
+    def rows(self, text: TextIO) -> Iterator[tuple[int, list[str]]]:
+        """Yield the header and then each row, with the line at which it begins."""
         text.seek(0)
-        lines = islice(text, self.skipped, None)
-        return csv.reader(
-            lines, delimiter=self.delimiter, skipinitialspace=self.is_spaced, strict=True
+        reader = csv.reader(
+            islice(text, self.skipped, None),
+            delimiter=self.delimiter,
+            skipinitialspace=self.is_spaced,
+            strict=True,
         )
+        line = self.skipped + 1
+        try:
+            for row in reader:
+                yield line, row
+                line = self.skipped + reader.line_num + 1
+        except csv.Error as error:
+            raise ValueError(
+                f"line {line} has a quote that is broken ({error}): the file is cut short, or "
+                f"else {_QUOTING}"
+            ) from None
 
 
 def read_delimited(file: IO[bytes], fields: Fields) -> Iterator[Table]:
-    # Bytes of another encoding stay distinct as escapes, and numbers hold none.
-    with as_text(file, errors="backslashreplace") as text:
-        layout = _layout_of(text, fields)
-        if (done := (yield from _plain_rows(text, layout, fields))) is not None:
-            yield from _other_rows(text, layout, fields, done)
+    limit = csv.field_size_limit(_LONGEST_CELL)
+    try:
+        # Bytes of another encoding stay distinct as escapes, and numbers hold none.
+        with as_text(file, errors="backslashreplace") as text:
+            layout = _layout_of(text, fields)
+            if (done := (yield from _plain_rows(text, layout, fields))) is not None:
+                yield from _other_rows(text, layout, fields, done)
+    finally:
+        csv.field_size_limit(limit)
 
 
 def _layout_of(text: TextIO, fields: Fields) -> _Layout:
     top = list(islice(text, _HEADER_WITHIN))
     skipped, delimiter = _find_header(top, fields)
-    dialect = skipped, delimiter, f"{delimiter} " in "".join(top[skipped : skipped + 1])
-    rows = _Layout(*dialect, []).rows(text)
-    try:
-        header = [cell.strip() for cell in next(rows)]
-        fields.pick(filter(None, header))
-        first: list[str] = next(filter(None, rows), [])
-    except csv.Error as error:
-        raise ValueError(f"line {skipped + rows.line_num} is broken: {error}") from None
+    layout = _Layout(skipped, delimiter, delimiter == " " or f"{delimiter} " in top[skipped])
+    rows = layout.rows(text)
+    names = next(rows)[1]
+    header = [name.strip().removeprefix("# ") for name in names]  # np.savetxt's comment mark
+    if delimiter == " " and header[0] == "#":
+        del header[0]
+    fields.pick(filter(None, header))
     if titles := sum(bool(line.strip(delimiter + " \r\n")) for line in top[:skipped]):
         fields.notes.append(f"passed over {plural(titles, 'line')} above the header")
+    first: list[str] = next((row for _, row in rows if row), [])
+    if len(first) == 1 < len(header) == len(first[0].split()):  # its default, whatever the header
+        layout, first = replace(layout, delimiter=" ", is_spaced=True), first[0].split()
     # A decimal comma also adds a cell, but a log-prob does not begin as a row's name does.
     is_named = len(first) == len(header) + 1 and first[-1].strip() != ""
-    return _Layout(*dialect, header, is_named and first[0][:1] not in "-−0", tuple(first))
+    is_named = is_named and first[0][:1] not in "-−0"
+    return replace(layout, header=tuple(header), has_row_names=is_named, first_row=tuple(first))
 
 
 def _find_header(lines: list[str], fields: Fields) -> tuple[int, str]:
     """Return the line and the delimiter that name the most fields, or else give the most cells."""
     best, header = (0, 0), None
-    for number, line in enumerate(lines):
-        for delimiter in ",;\t|":
+    for delimiters in (",;\t|", " "):  # spaces only if all else fails, since titles have them too
+        for (number, line), delimiter in product(enumerate(lines), delimiters):
             cells = [cell.strip(' "\r\n') for cell in line[:100_000].split(delimiter)]
             known = fields.recognised(cells)
-            score = (known, sum(cell[:1].isalpha() for cell in cells))
-            if score > best and (known > best[0] or not known):
-                best, header = score, (number, delimiter)
+            words = 0 if delimiter == " " else sum(cell[:1].isalpha() for cell in cells)
+            if (known, words) > best and (known > best[0] or not known):
+                best, header = (known, words), (number, delimiter)
+        if best[0]:
+            break
     if header is None:
         raise NoRollouts("no header was found: add a first line such as logprob,ref_logprob")
     return header
@@ -136,9 +161,11 @@ def _needs_care(cells: list[str], at: int, layout: _Layout, fields: Fields) -> b
     last = len(layout.names) - 1
     if at == last and "" in cells:
         return True
-    if at == 0 and _may_label_totals(layout, fields) and any(map(_is_total, cells)):
+    if at == 0 and _may_label_totals(layout, fields) and any(map(is_total, cells)):
         return True
-    return any("\n" in cell and cell.count(layout.delimiter) >= last for cell in cells)
+    return any(
+        ("\n" in cell or "\r" in cell) and cell.count(layout.delimiter) >= last for cell in cells
+    )
 
 
 def _other_rows(text: TextIO, layout: _Layout, fields: Fields, done: int) -> Iterator[Table]:
@@ -147,37 +174,44 @@ def _other_rows(text: TextIO, layout: _Layout, fields: Fields, done: int) -> Ite
             lambda at: [r[at] for r in rows], layout, fields, lambda i: f"line {lines[i]}"
         )
 
-    reader, names, policy = layout.rows(text), layout.names, fields.used["policy"]
+    names, policy = layout.names, fields.used["policy"]
     width, policy_at = max(at for at, name in enumerate(names) if name) + 1, names.index(policy)
     may_label_totals = _may_label_totals(layout, fields)
     rows: list[list[str]] = []
     lines: list[int] = []
-    try:
-        for row in islice(reader, 1 + done, None):
-            line = layout.skipped + reader.line_num
-            if not any(map(str.strip, row)):
-                continue
-            if len(row) < width or "".join(row[len(names) :]).strip():
-                raise ValueError(
-                    f"line {line} has {plural(len(row), 'cell')} but the header has {width}: "
-                    "the file is cut short, or that line is not a token's row"
-                )
-            if row[policy_at].strip() == policy:
-                fields.notes.append(f"passed over a repeated header at line {line}")
-                if [cell.strip() for cell in row] != names:
-                    raise ValueError(f"line {line} is another header: save one table a file")
-                continue
-            if may_label_totals and _is_total(row[0]):
-                raise ValueError(f"line {line} is a {row[0]!r} row, not a token: delete it")
-            rows.append(row)
-            lines.append(line)
-            if len(rows) == _CHUNK:
-                yield table()
-                rows, lines = [], []
-    except csv.Error as error:
-        raise ValueError(f"line {layout.skipped + reader.line_num} is broken: {error}") from None
+    for line, row in islice(layout.rows(text), 1 + done, None):
+        if not any(map(str.strip, row)):
+            continue
+        if _holds_rows(row, layout.delimiter, width, policy_at):
+            raise ValueError(f"a quote at line {line} takes in the rows after it, so {_QUOTING}")
+        if len(row) < width or "".join(row[len(names) :]).strip():
+            raise ValueError(
+                f"line {line} has {plural(len(row), 'cell')} but the header has {width}: "
+                "the file is cut short, or that line is not a token's row"
+            )
+        if row[policy_at].strip() == policy:
+            fields.notes.append(f"passed over a repeated header at line {line}")
+            if [cell.strip() for cell in row] != names:
+                raise ValueError(f"line {line} is another header: save one table a file")
+            continue
+        if may_label_totals and is_total(row[0]):
+            raise ValueError(f"line {line} is a {row[0]!r} row, not a token: delete it")
+        rows.append(row)
+        lines.append(line)
+        if len(rows) == _CHUNK:
+            yield table()
+            rows, lines = [], []
     if rows:
         yield table()
+
+
+def _holds_rows(row: list[str], delimiter: str, width: int, policy_at: int) -> bool:
+    """Tell whether several of a row's lines are each a row, as between two tokens that are `"`."""
+    lines = delimiter.join(row).splitlines()
+    if len(lines) == 1:
+        return False
+    whole = [cells for line in lines if len(cells := line.split(delimiter)) >= width]
+    return sum(bool(_LOGPROB.match(cells[policy_at])) for cells in whole) > 1
 
 
 def _may_label_totals(layout: _Layout, fields: Fields) -> bool:
@@ -185,11 +219,7 @@ def _may_label_totals(layout: _Layout, fields: Fields) -> bool:
     role = next((role for role, name in fields.used.items() if name == layout.names[0]), None)
     if role is None:
         return _is_number("".join(layout.first_row[:1])) and "token" not in layout.names[0].lower()
-    return role not in ("tokens", "text")
-
-
-def _is_total(cell: str) -> bool:
-    return cell.strip(" :").lower() in _TOTALS
+    return role not in TOKENS
 
 
 def _is_number(cell: str) -> bool:

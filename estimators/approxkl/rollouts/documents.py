@@ -77,7 +77,7 @@ def read_records(records: Iterable[tuple[str, Any]], fields: Fields) -> Iterator
         flat = _flattened(record)
         if _holds_lists(flat, fields):  # else None is a token's missing value, not a field's
             flat = _without_none(flat)
-        used = fields.used or fields.pick(flat)
+        is_first, used = not fields.used, fields.used or fields.pick(flat)
         if not flat.keys() <= seen:
             for role in NAMES:
                 if fields.recognised(flat, [role]) > fields.recognised([*seen] or flat, [role]):
@@ -88,6 +88,11 @@ def read_records(records: Iterable[tuple[str, Any]], fields: Fields) -> Iterator
             fields.set_aside(role, f"{place} lacks {used[role]}, which the first record has")
         policy = flat[used["policy"]]
         is_batch = is_list(policy) and len(policy) and is_list(policy[0])
+        if is_batch and is_first and len(policy) > 1 and _may_be_one_sequence(flat, used):
+            raise ValueError(
+                f"{used['policy']} at {place} has shape ({len(policy)}, 1): drop the last axis if "
+                "it is one sequence, or add a list of groups if each token is its own"
+            )
         for row in _sequences_of(flat, fields, len(policy), place) if is_batch else [flat]:
             rows.append({name: row[name] for name in used.values()})
             places.append(place)
@@ -97,6 +102,11 @@ def read_records(records: Iterable[tuple[str, Any]], fields: Fields) -> Iterator
             rows, places, size = [], [], 0
     if rows:
         yield table_of(fields, read)
+
+
+def _may_be_one_sequence(batch: dict[str, Any], used: dict[str, str]) -> bool:
+    has_labels = any(is_list(batch[used[role]]) for role in ("group", "sequence") if role in used)
+    return not has_labels and all(is_list(row) and len(row) == 1 for row in batch[used["policy"]])
 
 
 def _sequences_of(

@@ -32,13 +32,15 @@ NAMES = {
     "position": "position pos token_index position_ids",
     "step": "step global_step",
     "exact": "exact_kl",
-    "tokens": "tokens token token_ids token_id completion_ids response_ids responses",
+    "tokens": """tokens token token_ids token_id completion_ids response_ids responses
+        generated_tokens generated_ids output_ids output_token_ids input_ids""",
     "text": "text token_text token_str",
     "on_policy": "on_policy",
     "format": "approxkl_format",
 }
 MASKS = ("mask", "mask 2", "mask 3")  # which are multiplied
-LABELS = ("group", "sequence", "tokens", "text")  # the roles that need not hold numbers
+TOKENS = ("tokens", "text")
+LABELS = ("group", "sequence", *TOKENS)  # the roles that need not hold numbers
 _FLAGS = ("policy", "reference", "mask", "group")
 _OF_THE_REFERENCE = {"ref", "reference", "teacher", "base"}  # as in `teacher.logprob`
 

@@ -3,7 +3,6 @@
 import gzip
 import json
 import math
-import pickle
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
@@ -15,11 +14,21 @@ from typing import IO, Any, TextIO, TypeAlias
 import numpy as np
 
 from approxkl._core import extras
+from approxkl._core.arrays import Floats
 from approxkl._core.text import as_text
-from approxkl.rollouts.columns import Column, Table, Unloaded, check_size, column_of, table_of
+from approxkl.rollouts.columns import (
+    Column,
+    Table,
+    Unloaded,
+    check_size,
+    column_of,
+    extra_axis,
+    table_of,
+)
 from approxkl.rollouts.delimited import read_delimited
 from approxkl.rollouts.documents import read_arrays, read_document, read_records
 from approxkl.rollouts.fields import Fields, NoRollouts, not_used
+from approxkl.rollouts.pickles import load_torch
 
 Reader: TypeAlias = Callable[[IO[bytes], Fields], Iterator[Table]]
 _MB = 10**6
@@ -65,43 +74,16 @@ def _safetensors(file: IO[bytes], fields: Fields) -> Iterator[Table]:
 
 
 def _torch(file: IO[bytes], fields: Fields) -> Iterator[Table]:
-    torch = extras.require("torch", extra="torch", purpose="reading .pt")
-    if torch.__version__ < "2.10":
-        raise ValueError("torch before 2.10 can run code from a .pt file: upgrade it, or use .npz")
-    foreign = []
     if zipfile.is_zipfile(file.name):
         with zipfile.ZipFile(file.name) as archive:
             size = sum(member.file_size for member in archive.infolist())
         _check_bytes("unpacked, it", size, _MAX_UNPACKED)
-        foreign = torch.serialization.get_unsafe_globals_in_checkpoint(file.name)
-    try:
-        with torch.serialization.safe_globals([(Unloaded, name) for name in foreign]):
-            document = torch.load(file, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError:
-        raise ValueError(
-            "it is damaged, or holds pickled objects, which are never loaded: "
-            "save a plain dict of tensors"
-        ) from None
-    yield from read_document(_plain(document), fields)
-
-
-def _plain(value: Any) -> Any:
-    """Turn jagged tensors, and NumPy's arrays of strings as objects, into lists."""
-    if isinstance(value, dict):
-        return {key: _plain(one) for key, one in value.items()}
-    if isinstance(value, list) and value and isinstance(value[0], dict):
-        return list(map(_plain, value))
-    match value:
-        case Unloaded(state=(1, (_,), Unloaded(), False, list(items))):  # as ndarray pickles
-            return items
-    return list(value.unbind()) if getattr(value, "is_nested", False) else value
+    yield from read_document(load_torch(file), fields)
 
 
 def _parquet(file: IO[bytes], fields: Fields) -> Iterator[Table]:
     def read(role: str, name: str) -> Column:
-        lengths, array = None, batch[name].combine_chunks()
-        if hasattr(array, "value_lengths"):
-            lengths, array = array.value_lengths().fill_null(0).to_numpy(), array.flatten()
+        lengths, array = _flat(name, batch[name].combine_chunks())
         if "string" in str(array.type) and not array.type.num_fields:
             coded = array.cast("large_string").fill_null("").dictionary_encode()
             labels = coded.dictionary.to_numpy(zero_copy_only=False)
@@ -115,7 +97,10 @@ def _parquet(file: IO[bytes], fields: Fields) -> Iterator[Table]:
     from pyarrow import Table as ArrowTable
 
     source = parquet.ParquetFile(file, pre_buffer=False, buffer_size=_MB)
-    schema, meta = _unnested(source.schema_arrow.empty_table()).schema, source.metadata
+    schema, meta = (
+        _unnested(ArrowTable.from_batches([], source.schema_arrow)).schema,
+        source.metadata,
+    )
     used = fields.pick(column.name for column in schema if column.type != "null")
     chunks = [
         meta.row_group(group).column(column)
@@ -129,6 +114,22 @@ def _parquet(file: IO[bytes], fields: Fields) -> Iterator[Table]:
     for nested in source.iter_batches(batch_size=rows, columns=list(used.values())):
         batch = _unnested(ArrowTable.from_batches([nested]))
         yield table_of(fields, read)
+
+
+def _flat(name: str, array: Any) -> tuple[Floats | None, Any]:
+    """Return the length of each row's list, and their items. Axes of length 1 are dropped."""
+    lengths = None
+    while True:
+        if sum(size > 1 for size in getattr(array.type, "shape", ())) > 1:
+            raise ValueError(extra_axis(f"{name}, with rows of shape {array.type.shape},"))
+        array = getattr(array, "storage", array)  # of an extension, such as fixed_shape_tensor
+        if not hasattr(array, "value_lengths"):
+            return lengths, array
+        inner, array = array.value_lengths().fill_null(0).to_numpy(), array.flatten()
+        if lengths is None or (lengths == 1).all():
+            lengths = inner
+        elif (inner != 1).any():
+            raise ValueError(extra_axis(name))
 
 
 def _unnested(table: Any) -> Any:

@@ -13,10 +13,12 @@ from typing import IO, Any
 
 import numpy as np
 
-from approxkl.rollouts.assembly import assemble, pooled, with_reference
+from approxkl._core.text import writable
+from approxkl.rollouts.assembly import assemble, pooled
 from approxkl.rollouts.columns import Table, joined
 from approxkl.rollouts.fields import MASKS, Fields, NoRollouts
 from approxkl.rollouts.formats import read_tables
+from approxkl.rollouts.pairing import Side, with_reference
 from approxkl.rollouts.rollouts import FORMAT_VERSION, Origin, Rollouts
 from approxkl.rollouts.sequences import in_sequences
 
@@ -121,10 +123,8 @@ def read_steps(
     named: Iterable[tuple[str, list[Path]]],
     choices: Choices,
     passed_over: Callable[[Path, NoRollouts], None],
-    series_of: Callable[[Path], str],
 ) -> Iterator[tuple[str | float, Rollouts]]:
-    """Pool the files under each name, and yield it. Then yield the steps that files name inside,
-    and pool those of one series."""
+    """Pool the files under each name, and yield it; or, last, each step that they name inside."""
     # Those steps may come in any order, so they wait on disk, in a file that only we can write.
     with tempfile.TemporaryFile() as waiting:
         offsets: dict[tuple[float, str], dict[Path, list[int]]] = defaultdict(dict)
@@ -140,7 +140,7 @@ def read_steps(
                     continue
                 if "step" in first:
                     for step, piece in _by_step(chain([first], tables), origin_now()):
-                        offsets[step, series_of(path)].setdefault(path, []).append(waiting.tell())
+                        offsets[step, name].setdefault(path, []).append(waiting.tell())
                         pickle.dump(piece, waiting)
                     origins[path], piece = origin_now(), {}
                 else:
@@ -179,9 +179,9 @@ def _opened(path: Path, choices: Choices) -> tuple[Iterator[Table], Callable[[],
         tables, origin_now = _tables(file, fields, choices)
         table = joined(tables)
         with _naming(origin_now):
-            sides.append(in_sequences(table, origin_now()))
-    with _naming(lambda: sides[0][1]):
-        table, origin = with_reference(*sides[0], *sides[1])
+            sides.append(Side.of(table, origin_now()))
+    with _naming(lambda: sides[0].origin):
+        table, origin = with_reference(*sides)
     return iter([table]), lambda: origin
 
 
@@ -190,8 +190,9 @@ def _tables(
 ) -> tuple[Iterator[Table], Callable[[], Origin]]:
     def origin_now() -> Origin:
         name, notes = path.name if path == EXAMPLE else str(path), fields.notes[:_MOST_NOTES]
-        found = tuple(fields.found), dict(fields.used), tuple(notes)
-        return Origin(name, *found, has_reference=fields.has_reference)
+        used = {role: writable(field) for role, field in fields.used.items()}
+        found = tuple(map(writable, fields.found)), used, tuple(map(writable, notes))
+        return Origin(writable(name), *found, has_reference=fields.has_reference)
 
     def tables() -> Iterator[Table]:
         with _naming(origin_now):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from approxkl._core.arrays import Array, Floats, as_mask, to_numpy
+from approxkl._core.text import writable
 from approxkl.rollouts.fields import not_used
 from approxkl.rollouts.padding import Padding, infer_mask
 
@@ -144,7 +145,13 @@ class Rollouts:
         }
         if isinstance(token["token"], str) and self.text is None:
             token["text"], token["token"] = token["token"], None
-        return {key: v.item() if isinstance(v, np.generic) else v for key, v in token.items()}
+        return {key: _plain(value) for key, value in token.items()}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, str):
+        return writable(value)
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def place_of(token: Mapping[str, Any]) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 from approxkl._core.arrays import Floats
 from approxkl.rollouts.columns import Column, Table
 from approxkl.rollouts.fields import MASKS
+from approxkl.rollouts.impostors import refuse_other_axis, without_totals
 from approxkl.rollouts.rollouts import Origin
 
 _ESSENTIAL = ("reference", "mask")
@@ -28,7 +29,8 @@ _WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,14})(\.0)?")
 
 def in_sequences(table: Table, origin: Origin) -> tuple[Table, Origin]:
     """Return rows of sequences, unless the rows are plain draws."""
-    table, origin = _fitting(*_without_first_token(table, origin))
+    refuse_other_axis(table, origin)
+    table, origin = without_totals(*_fitting(*_without_first_token(table, origin)))
     if "group" in table and table["group"].lengths is None:
         try:
             _runs_of(table["group"].values, origin.used["group"])
@@ -70,7 +72,7 @@ def _without_first_token(table: Table, origin: Origin) -> tuple[Table, Origin]:
         role: replace(column, values=np.delete(column.values, firsts), lengths=lengths)
         for role, column in table.items()
         if role in PER_TOKEN and column.lengths is not None
-        if (column.lengths == lengths + 1).all()
+        if np.array_equal(column.lengths, lengths + 1)
     }
     names = ", ".join(origin.used[role] for role in longer)
     return table | longer, origin.noting(f"each row's first entry is dropped from {names}, to fit")
