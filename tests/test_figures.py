@@ -17,7 +17,6 @@ from matplotlib.text import Text
 from pytest import approx
 
 import approxkl as akl
-from approxkl.figures.ranking import lowest
 from approxkl.simulation.scores import share
 from approxkl.studies.bundle import bundled
 
@@ -90,11 +89,6 @@ def test_the_lowest_rmse_is_the_lowest_and_a_tie_is_a_tie(tmp_path):
     assert study.findings[0].startswith(
         "Of 3 settings, k1 has the lowest RMSE in 2 (KL 2 to 4.5); 1 is a tie, of k2 and k3."
     )
-
-
-def test_a_tie_is_within_five_percent_or_two_errors():
-    score, error = pd.Series([1, 1.04, 1.06, 1.2, 1.2, np.nan]), pd.Series([0, 0, 0, 0.11, 0.09, 0])
-    assert lowest(score, error, [0] * 6).tolist() == [True, True, False, True, False, False]
 
 
 def test_a_shares_error_has_its_count():

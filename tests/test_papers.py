@@ -184,7 +184,7 @@ def test_a_folder_survives_windows_but_not_an_edit(tmp_path):
 TABLE = pd.DataFrame(
     [
         ("a_1", "k1", 1.0, 0.01, True),
-        ("a_1", "k2", 1.04, 0.01, True),
+        ("a_1", "k2", 1.02, 0.01, True),
         ("a_1", "k3", 0.2, 0.01, False),
         ("b", "k1", 3.0, 0.3, True),
         ("b", "k3", 0.83864, 0.0597, True),
@@ -203,7 +203,7 @@ def test_latex_table_rounds_flags_and_ranks(tmp_path, pdflatex):
     text = akl.latex_table(TABLE, "rmse", rows="pair", columns="estimator", best="min")
     assert cells(text) == [
         ["pair", "k1", "k2", "k3"],
-        [r"a\_1", "*1.000 ± 0.010", "*1.040 ± 0.010", "0.200 ± 0.010†"],
+        [r"a\_1", "*1.000 ± 0.010", "*1.020 ± 0.010", "0.200 ± 0.010†"],
         ["b", "3.00 ± 0.30", r"\textendash{}", "*0.839 ± 0.060"],
     ]
     assert cells(akl.latex_table(TABLE, "rmse", relative=True, best="max"))[2][1] == "*6.00 ± 0.60"

@@ -10,7 +10,7 @@ import pandas as pd
 from approxkl._core.text import listed, plural
 from approxkl.figures.draws import ever_negative
 from approxkl.figures.measures import BATCH_LABEL, RELATIVE_RMSE, is_trusted, usable_kl
-from approxkl.figures.ranking import MARGIN, TIES, by_rmse, standings
+from approxkl.figures.ranking import LOSS, TIE, TIES, UNDECIDED, WIN, by_ratio, by_rmse, standings
 from approxkl.figures.results import Facet, Results, highest, kl_words, overlaid
 from approxkl.report.charts import Panel, points
 from approxkl.report.files import Presentation
@@ -18,6 +18,7 @@ from approxkl.report.numbers import extent, measurement, number, share
 
 TARGET = 0.1  # the relative RMSE for `draws-needed`
 LEVEL = 0.95
+_VERBS = {WIN: "beats", TIE: "ties with", LOSS: "loses to", UNDECIDED: "is undecided against"}
 
 
 def _along_sizes(results: Results) -> tuple[Results, Iterator[Facet]]:
@@ -48,10 +49,10 @@ def _lowest_rmse(results: Results) -> str:
     table = by_rmse(results.table)
     if table["estimator"].nunique() < 2:
         return ""
-    winners, contest = table[table["is_best"]], ["point", "samples"]
+    contest = ["point", "samples"]
     unit = "case" if table["samples"].nunique() > 1 else "setting"
-    sentence = standings(winners, contest, "the lowest RMSE", unit)
-    return sentence + f" {TIES}" * bool(winners.duplicated(contest).any())
+    sentence = standings(table, contest, "the lowest RMSE", unit)
+    return f"{sentence} {TIES}" if table[table["is_best"]].duplicated(contest).any() else sentence
 
 
 def best(results: Results) -> Presentation:
@@ -59,7 +60,10 @@ def best(results: Results) -> Presentation:
     for facet in drawn.sweeps():
         rows = by_rmse(facet.rows)
         order = pd.factorize(rows["estimator"])[0]  # so that the legend has the usual one
-        if len(rows := rows.iloc[np.argsort(order, kind="stable")].query("is_best")):
+        rows = rows.iloc[np.argsort(order, kind="stable")]
+        unsettled = rows[rows["is_undecided"]].drop_duplicates(["point", "samples"])
+        unsettled = unsettled.assign(estimator=UNDECIDED, score=np.nan)
+        if len(rows := pd.concat([rows[rows["is_best"]], unsettled])):
             exact, value = (rows["score"].where(rows["is_exact"] == side) for side in (True, False))
             sizes = rows["samples"]
             x, y = (rows[facet.x], sizes) if facet.is_along else (sizes, rows[facet.x])
@@ -188,16 +192,17 @@ def _against_baseline(results: Results) -> str:
     typical = table.groupby(["label", "estimator"], sort=False)["mse_ratio"].median()
     chosen = [title for _, title in typical.groupby("label", sort=False).idxmin()]
     for name, rows in table[table["estimator"].isin(chosen)].groupby("estimator", sort=False):
-        reach = np.fmax((1 + MARGIN) ** 2 - 1, 2 * rows["mse_ratio_se"])  # 5% in the RMSE
-        side = np.sign(rows["mse_ratio"] - 1).where((rows["mse_ratio"] - 1).abs() > reach, 0)
-        verbs = {-1: "beats", 0: "ties with", 1: "loses to"}
-        found = [(verb, count) for key, verb in verbs.items() if (count := (side == key).sum())]
-        ends = extent(rows["mse_ratio"].min(), rows["mse_ratio"].max())
+        ratio = rows["mse_ratio"]
+        side = by_ratio(np.sqrt(ratio), rows["mse_ratio_se"] / ratio / 2, rows)
+        found = [(verb, count) for key, verb in _VERBS.items() if (count := (side == key).sum())]
+        ends = extent(ratio.min(), ratio.max())
         (verb, count), *others = found
         share_of = f"at {count} of the {len(rows)} settings" if others else "at every setting"
         clauses = [f"{verb} {results.baseline} {share_of} whose error can be trusted"]
         clauses += [f"{verb} it at {count}" for verb, count in others]
         sentences.append(f"{name} {listed(clauses)}, with {ends} times its mean squared error.")
+    if any(_VERBS[TIE] in sentence for sentence in sentences):
+        sentences.append("A tie is shown to be within 5% in the RMSE.")
     return " ".join(sentences)
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from approxkl._core.text import plural
 from approxkl.figures.measures import RELATIVE_RMSE, measure_of, usable_kl
-from approxkl.figures.ranking import MARGIN
+from approxkl.figures.ranking import LOSS, TIE, UNDECIDED, against, by_rmse, verdicts
 from approxkl.figures.results import CURVES, Facet, Results, beside, highest, kl_words, overlaid
 from approxkl.report.charts import Panel, points
 from approxkl.report.files import Presentation
@@ -96,10 +96,13 @@ def _range(results: Results, column: str) -> str:
 def _ties(results: Results) -> str:
     rows = results.table
     cost = (beside(rows, "k3", "exact_std") / rows["exact_std"])[rows["estimator"] == BEST].dropna()
+    if cost.empty:
+        return ""
+    ties = (verdicts(cost, 1.0) == TIE).sum()
     return (
-        f"k3, whose λ is 1, comes within 5% of its spread at {(cost <= 1 + MARGIN).sum()} of "
+        f"k3, whose λ is 1, comes within 5% of its spread at {ties} of "
         f"{plural(len(cost), 'setting')}."
-    ) * bool(len(cost))
+    )
 
 
 def error(results: Results) -> Presentation:
@@ -113,13 +116,22 @@ def error(results: Results) -> Presentation:
 
 
 def _price_of_fitting(results: Results) -> str:
-    rows = results.table
+    rows = by_rmse(results.table)
     least = beside(rows, BEST, "exact_rmse")
-    is_known = (rows["estimator"] == "fitted") & rows["reliable"] & (least > 0) & np.isfinite(least)
-    is_worse = rows["rmse"] > np.fmax((1 + MARGIN) * least, least + 2 * rows["rmse_se"])
-    if worst := highest(rows, (rows["rmse"] / least)[is_known & is_worse]):
+    is_known = (
+        (rows["estimator"] == "fitted") & rows["is_trusted"] & least.between(0, np.inf, "neither")
+    )
+    cell = [rows["point"], rows["samples"]]
+    side = against(rows, rows["estimator"] == BEST, cell, is_rmse=True)[is_known]
+    if worst := highest(rows, (rows["rmse"] / least)[is_known][side == LOSS]):
         return (
             f"Fitting λ on each batch gives up to {number(worst['highest'], 2)} times the RMSE of "
             f"the best λ, on {worst['phrase']}."
         )
-    return "Fitting λ on each batch ties with the best λ." * bool(is_known.any())
+    if undecided := (side == UNDECIDED).sum():
+        return (
+            f"Fitting λ on each batch is undecided against the best λ at {undecided} of "
+            f"{plural(len(side), 'setting')}, and loses at none."
+        )
+    verb = "ties with" if (side == TIE).all() else "is no worse than"
+    return f"Fitting λ on each batch {verb} the best λ." if len(side) else ""

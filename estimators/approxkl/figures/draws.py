@@ -9,7 +9,7 @@ import pandas as pd
 from approxkl._core.text import listed
 from approxkl.figures.measures import KL_LABEL, is_unbiased, usable_kl
 from approxkl.figures.pivots import name_of, unused
-from approxkl.figures.ranking import MARGIN, TIES, lowest, standings
+from approxkl.figures.ranking import LOSS, TIES, WIN, ranked, standings, verdicts
 from approxkl.figures.results import Facet, Results, beside, highest, overlaid
 from approxkl.report.charts import Panel, points
 from approxkl.report.files import Presentation
@@ -154,11 +154,12 @@ def _k3_against_k1(results: Results) -> str:
     ratio = (rows["exact_std"] / beside(rows, "k1", "exact_std")).where(is_k3)
     if ratio.isna().all():
         return ""
-    noisier = list(_where(results, NOISIER, ratio > 1 + MARGIN))
+    side = verdicts(ratio, 1.0)
+    noisier = list(_where(results, NOISIER, side == LOSS))
     infinite = list(_where(results, INFINITE, (ratio > 1) & np.isinf(rows["exact_std"])))
     if noisier:
         sentence = f"k3 is noisier than k1 {_several(noisier)}."
-    elif ratio.min() < 1 - MARGIN:
+    elif (side == WIN).any():
         sentence = f"k3 is no noisier than k1, and at best has {share(ratio.min())} of its spread."
     else:
         sentence = "k3 and k1 are equally noisy, to within 5%."
@@ -175,8 +176,7 @@ def _quietest(results: Results) -> str:
     rows = results.table[usable_kl(results.table).notna()]
     spread = (rows["exact_std"] / rows["true_kl"]).dropna()
     if rows["estimator"][spread.index].nunique() > 1:
-        winners = rows[lowest(rows["exact_std"], 0 * rows["true_kl"], rows["point"])]
-        return standings(winners, ["point"], "the least noise", "setting")
+        return standings(_by_noise(rows), ["point"], "the least noise", "setting")
     ends = extent(spread.min(), spread.max())
     return f"One draw's noise is {ends} times the KL." * bool(len(spread))
 
@@ -206,9 +206,13 @@ def _least_noisy(results: Results) -> str:
     rows = rows.dropna(subset="exact_std")
     if set(rows["estimator"]) <= {"k1", "k3"} or rows["estimator"].nunique() < 2:
         return ""
-    winners = rows[lowest(rows["exact_std"], 0 * rows["true_kl"], rows["point"])]
-    sentence = standings(winners, ["point"], "the least noise without bias", "setting")
-    return sentence + f" {TIES}" * bool(winners["point"].duplicated().any())
+    rows = _by_noise(rows)
+    sentence = standings(rows, ["point"], "the least noise without bias", "setting")
+    return f"{sentence} {TIES}" if rows["point"][rows["is_best"]].duplicated().any() else sentence
+
+
+def _by_noise(rows: pd.DataFrame) -> pd.DataFrame:
+    return ranked(rows.assign(score=rows["exact_std"], score_se=0.0), rows["point"])
 
 
 def ever_negative(results: Results, column: str) -> tuple[Results, list[str]]:

@@ -6,7 +6,7 @@ from approxkl._core.text import listed
 from approxkl.figures.measures import measured
 from approxkl.figures.parameters import along_parameters
 from approxkl.figures.pivots import name_of, unused
-from approxkl.figures.ranking import lowest
+from approxkl.figures.ranking import by_rmse, standings
 from approxkl.figures.results import Results
 from approxkl.report.charts import Panel, points
 from approxkl.report.files import Presentation
@@ -15,19 +15,25 @@ from approxkl.report.tables import Sheet
 
 EXACT = "rao-blackwell"
 WHOLE, RESAMPLED = "whole file", "resampled"
+_METHOD = (
+    "Prompts are drawn first, with replacement, and each brings its sequences, up to half a batch. "
+    "An estimator's error on the whole file counts as bias only where it is clearly more than "
+    "chance. Resampling cannot show a tail that the file lacks."
+)
 
 
 def _part(results: Results, batch: str) -> pd.DataFrame:
     return results.table[results.table["batch"] == batch]
 
 
-def _size(results: Results) -> str:
+def size_of(results: Results) -> str:
     row = _part(results, WHOLE).iloc[0]
     return f"{row['tokens']:,.0f} tokens in {row['sequences']:,} sequences"
 
 
-def estimates(results: Results, models: str) -> Presentation:
-    rows = _part(results, WHOLE)
+def estimates(results: Results, models: str, size: str) -> Presentation:
+    if (rows := _part(results, WHOLE)).empty:
+        return Presentation()
     names, truth = rows["estimator"], rows["true_kl"].iloc[0]
     means, gaps = (measured(rows, column, names, names) for column in ("mean", "bias"))
     has_ends = "low" in rows  # older folders hold only the error
@@ -75,41 +81,46 @@ def estimates(results: Results, models: str) -> Presentation:
         clauses.append(f"the error of {listed(shaky)} cannot be trusted")
     finding = "; ".join([f"The exact KL is {number(truth)} nats a token", *clauses]) + "."
     what = "Each estimate beside the exact KL at the same positions, from the whole vocabulary."
-    sample = f"The file has {_size(results)}. Errors are by prompt if it names prompts."
+    sample = f"The file has {size}. Errors are by prompt if it names prompts."
     chart = results.chart(
         "estimates", what, panels, point=finding, distributions=models, sample=sample
     )
     return Presentation([chart], [finding])
 
 
-def rmse(results: Results, models: str, replicates: int) -> Presentation:
-    rows = _part(results, RESAMPLED)
+def rmse(results: Results, models: str, size: str, replicates: int) -> Presentation:
+    if (rows := _part(results, RESAMPLED)).empty:
+        return Presentation()
     data = measured(rows, "rmse", rows["estimator"], rows["sequences"], relative=True)
     panel = Panel("", data, "sequences in a batch", "RMSE ÷ KL", xscale="log", yscale="log")
-    last = rows[(rows["sequences"] == rows["sequences"].max()) & (rows["estimator"] != EXACT)]
-    best = last[lowest(last["rmse"], last["rmse_se"], last["sequences"])]
-    finding = ""
-    if len(best) and len(last) > 1:
-        finding = (
-            f"In batches of {last['sequences'].iloc[0]} sequences, "
-            f"{listed(list(best['estimator']))} "
-            f"{'has' if len(best) == 1 else 'tie for'} the lowest error from sampled tokens alone: "
-            f"{number(100 * (best['rmse'] / best['true_kl']).min(), 2)}% of the KL."
-        )
     what = (
         "The root mean square error (RMSE) of a batch's estimate, as a multiple of the "
         "file's exact KL."
     )
-    sample = (
-        f"Each has {replicates:,} batches resampled from {_size(results)}; seed {results.seed}. "
-        "Resampling cannot show a tail that the file lacks."
-    )
+    method = _METHOD if "prompts" in rows else "Sequences are drawn singly."  # as they once were
+    sample = f"Each has {replicates:,} batches resampled from {size}; seed {results.seed}. {method}"
+    finding = _lowest(rows[rows["estimator"] != EXACT])
     chart = results.chart("rmse", what, [panel], point=finding, distributions=models, sample=sample)
-    groups = [(f"{size} sequences", mine) for size, mine in rows.groupby("sequences")]
+    groups = [(f"{count} sequences", mine) for count, mine in rows.groupby("sequences")]
     varied = along_parameters(
         results, groups, "rmse", what, relative=True, distributions=models, sample=sample
     )
     return Presentation([chart], [finding]) + varied
+
+
+def _lowest(rows: pd.DataFrame) -> str:
+    rows = rows[rows["sequences"] == rows["sequences"].max()]
+    if len(rows) < 2:
+        return ""
+    rows = by_rmse(rows, rows["true_kl"], ("sequences",))
+    if not (
+        who := standings(rows, ["sequences"], "the lowest error from sampled tokens alone", "")
+    ):
+        return ""
+    return (
+        f"{who} In batches of {rows['sequences'].iloc[0]:,} sequences, it is "
+        f"{number(100 * rows['least'].iloc[0], 2)}% of the KL."
+    )
 
 
 def headline(results: Results) -> Presentation:
@@ -123,7 +134,7 @@ def headline(results: Results) -> Presentation:
             numbers[unused(name_of(column, row["estimator"]), numbers)] = Number(found, line[-1])
         lines.append(line)
     caption = (
-        f"Estimates of the KL of a token, in nats, from {_size(results)}, ± one standard error. "
+        f"Estimates of the KL of a token, in nats, from {size_of(results)}, ± one standard error. "
         f"The exact KL is {numbers['exact-kl']}."
     )
     caption += " † Its error cannot be trusted." * (not rows["reliable"].all())

@@ -33,6 +33,8 @@ def error_map(results: Results) -> Presentation:
     low = max(values.min(), values.median() / 100)
     shade = "RMSE ÷ KL", low, max(min(values.max(), 100 * values.median()), 2 * low)
     notes = [f"An outlined cell is the lowest of the estimators there, or a tie. {TIES}"]
+    if table["is_undecided"].any():
+        notes.append("Where none is outlined, it is undecided.")
     if any(panel.data["shade"].isna().any() for panel in panels):
         notes.append("A cell is grey if it cannot be trusted, or the KL is 0 or infinite.")
     if any(len(grid.places(skip=2)) > _MOST_SLICES for grid in results.grids):
@@ -40,7 +42,7 @@ def error_map(results: Results) -> Presentation:
     chart = results.chart(
         "map", RELATIVE_RMSE, [replace(panel, shade=shade) for panel in panels], *notes
     )
-    finding = standings(table[table["is_best"]], ["point"], "the lowest RMSE", "mapped setting")
+    finding = standings(table, ["point"], "the lowest RMSE", "mapped setting")
     return Presentation([chart], [finding])
 
 

@@ -38,6 +38,7 @@ MEASURES = {
     "std": Measure("standard deviation", "log"),
     "rmse": Measure("RMSE", "log"),
     "mse_ratio": Measure("MSE ÷ the baseline's", "log"),
+    "rmse_over_best": Measure("RMSE ÷ the lowest", "log"),
     "width": Measure("width of the interval", "log"),
     "draws_needed": Measure("draws needed", "log", is_sturdy=True),
     "coefficient": Measure("coefficient, λ", "linear", is_sturdy=True),

@@ -49,6 +49,7 @@ _GUIDES = {
     "": Look(_INDIGO),  # a panel's only series
     "KL(q‖p)": Look("#C8C8C8", "", (), 4),
     "KL(p‖q)": Look("#222222", "", _DOTTED),
+    "undecided": Look(_GREY, "$?$"),
     "optimum": Look("#555555", "", (), 0.7),
     "log r": Look("#222222", "", (), 1.3),
     "its tangent at 1, r − 1": Look("#666666", "", _LONG),

@@ -10,7 +10,7 @@ import pandas as pd
 from approxkl._core.text import listed, plural
 from approxkl.figures.grids import is_geometric, plain, spread_over
 from approxkl.figures.measures import RELATIVE_RMSE, measure_of, measured, usable_kl
-from approxkl.figures.ranking import MARGIN
+from approxkl.figures.ranking import by_rmse
 from approxkl.figures.results import Results, titles
 from approxkl.report.charts import Chart, Panel, Scale
 from approxkl.report.escaping import slug
@@ -84,23 +84,22 @@ def error_along_parameters(results: Results) -> Presentation:
     groups = [(facet.title, facet.rows) for facet in drawn.points()]
     shown = along_parameters(drawn, groups, "rmse", RELATIVE_RMSE, relative=True)
     findings = list(shown.findings)
-    error = table["exact_rmse"].fillna(table["rmse"].where(table["reliable"]))
-    noise = table["rmse_se"].where(table["exact_rmse"].isna(), 0)
     for x in swept:
-        known = table[table[x].notna() & np.isfinite(error)]
-        by_point = error[known.index].groupby(known["point"])
-        is_within = error[known.index] <= by_point.transform("min") * (1 + MARGIN)
-        is_within |= error[known.index] <= by_point.transform("min") + 2 * noise[known.index]
-        matters = ~is_within.groupby(known["point"]).transform("all")
-        if matters.any():
-            contests = is_within[matters].groupby(known[x][matters]).sum()
-            count = known["point"][matters].nunique()
-            best = [plain(value) for value in contests.index[contests == contests.max()]]
-            findings.append(
-                f"{parameter_label(x)} changes the RMSE by over 5% at {count} of "
-                f"{plural(table['point'].nunique(), 'setting')}, and {' or '.join(best)} is best "
-                f"or tied at {'all' if contests.max() == count > 1 else contests.max()} of those."
+        rows = by_rmse(table[table[x].notna()])
+        matters = rows[rows["has_lost"].groupby(rows["point"]).transform("any")]
+        if count := matters["point"].nunique():
+            finding = (
+                f"{parameter_label(x)} changes the RMSE at {count} of "
+                f"{plural(table['point'].nunique(), 'setting')}"
             )
+            wins = matters[matters["is_best"]].groupby(x)["point"].nunique()
+            if len(wins):
+                best = " or ".join(map(plain, wins.index[wins == wins.max()]))
+                often = "all" if wins.max() == count > 1 else wins.max()
+                finding += f", and {best} is best or tied at {often} of those"
+            if undecided := matters["point"][matters["is_undecided"]].nunique():
+                finding += f"; the best is undecided at {undecided}"
+            findings.append(f"{finding}.")
     return replace(shown, findings=findings)
 
 

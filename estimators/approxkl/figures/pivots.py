@@ -11,7 +11,7 @@ import pandas as pd
 from approxkl._core.storage import checksum
 from approxkl.figures.grids import plain
 from approxkl.figures.measures import is_trusted, measure_of, usable_kl
-from approxkl.figures.ranking import lowest
+from approxkl.figures.ranking import UNDECIDED_ROWS, ranked
 from approxkl.report.files import Presentation
 from approxkl.report.numbers import Number, measurement, number, share
 from approxkl.report.tables import BOLD, Sheet
@@ -65,7 +65,8 @@ class Pivot:
         score = {"max": -cells["value"], "zero": cells["value"].abs()}.get(
             self.ranks or "", cells["value"]
         )
-        is_best = lowest(score.where(cells["is_trusted"]), cells["error"].fillna(0), line)
+        scores = table.assign(score=score.where(cells["is_trusted"]), score_se=cells["error"])
+        ranks = ranked(scores, line, is_rmse=self.column == "rmse" and self.best != "max")
         keys = table.loc[line.drop_duplicates().index, list(self.rows)].to_dict("records")
         rows = [[*map(_key, row, row.values()), *["–"] * len(headings)] for row in keys]
         header = [
@@ -76,7 +77,7 @@ class Pivot:
         stem, quoted = self.column + "-over-kl" * self.relative, self._quoted(table, line)
         bold, numbers, notes = [], dict[str, Number](), []
         for y, x, best, (value, error, trusted) in zip(
-            line, place + len(self.rows), is_best, cells.to_numpy(), strict=True
+            line, place + len(self.rows), ranks["is_best"], cells.to_numpy(), strict=True
         ):
             if not np.isnan(value):
                 written = self.written(value, error)
@@ -85,11 +86,11 @@ class Pivot:
                 name = name_of(stem, quoted[y], header[x])
                 numbers[unused(name, numbers)] = Number(value, rows[y][x])
                 notes += ["† Its error cannot be trusted."] * (not trusted)
-        notes = (
-            [f"{BOLD} {_BEST[self.ranks]}, and ties."] * bool(bold) + notes[:1]
-            if self.ranks
-            else notes[:1]
-        )
+        notes = notes[:1]
+        if self.ranks and ranks["is_undecided"].any():
+            notes.insert(0, UNDECIDED_ROWS)
+        if self.ranks and (bold or UNDECIDED_ROWS in notes):
+            notes.insert(0, f"{BOLD} {_BEST[self.ranks]}, and ties.")
         return Sheet("", header, rows, len(self.rows), bold), notes, numbers
 
     def _quoted(self, table: pd.DataFrame, line: pd.Series) -> list[str]:

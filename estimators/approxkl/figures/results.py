@@ -148,7 +148,8 @@ class Results:
     @property
     def printed(self) -> pd.DataFrame:
         """Return the table without the columns that only figures need, or that titles repeat."""
-        return self.table[[c for c in self.stored if c in self.table and c not in self.varied]]
+        hidden = {*self.varied, "rmse_over_best", "rmse_over_best_se"}
+        return self.table[[c for c in self.stored if c in self.table and c not in hidden]]
 
     @property
     def unswept(self) -> pd.DataFrame:

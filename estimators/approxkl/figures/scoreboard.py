@@ -6,7 +6,7 @@ import pandas as pd
 from approxkl._core.text import listed, plural
 from approxkl.figures.measures import RELATIVE_RMSE, usable_kl
 from approxkl.figures.pivots import name_of, unused
-from approxkl.figures.ranking import MARGIN, TIES, by_rmse
+from approxkl.figures.ranking import TIES, UNDECIDED_ROWS, by_rmse, ranked
 from approxkl.figures.results import Results
 from approxkl.report.charts import Panel, points
 from approxkl.report.files import Presentation
@@ -24,13 +24,12 @@ _MARKS = {
 def scored(rows: pd.DataFrame) -> pd.DataFrame:
     """Add each row's RMSE ÷ KL as `score` and `text`, and its `multiple` of the lowest."""
     rows = by_rmse(rows, usable_kl(rows))
-    score, is_best = rows["score"], rows["is_best"]
-    least = score.where(is_best).groupby([rows["point"], rows["samples"]]).transform("min")
+    score, least = rows["score"], rows["least"]
     text = [
         "" if np.isnan(value) else "≈" * (not exact) + number(value, 2).text + "†" * (not trusted)
         for value, exact, trusted in zip(score, rows["is_exact"], rows["is_trusted"], strict=True)
     ]
-    multiple = (score / least).where(~(is_best & (least < 1e-12)), 1.0).where(rows["is_trusted"])
+    multiple = (score / least).mask(rows["is_best"] & (least == 0), 1.0).where(rows["is_trusted"])
     return rows.assign(multiple=multiple, text=text)
 
 
@@ -57,13 +56,14 @@ def scoreboard(results: Results) -> Presentation:
     table["name"] = [results.grid_of(row["pair"]).title(row) for row in table.to_dict("records")]
     table["name"] += np.where(is_unseen, " ‡", "")
     written = "".join([*table["text"], *table["name"]])
-    notes = [f"{BOLD} the lowest in its row, and ties.", TIES]
+    notes = [f"{BOLD} the lowest in its row, and ties."]
+    notes += [UNDECIDED_ROWS, TIES] if table["is_undecided"].any() else [TIES]
     notes += [note for mark, note in _MARKS.items() if mark in written]
     panels = [
         Panel(
             f"{plural(size, 'draw')} in a batch",
             pd.concat(
-                [cells(rows, rows["estimator"], rows["name"], rows["multiple"]), _worst(rows)]
+                [cells(rows, rows["estimator"], rows["name"], rows["multiple"]), _last_row(rows)]
             ),
             "",
             "",
@@ -89,15 +89,29 @@ def scoreboard(results: Results) -> Presentation:
     return sum(standings, shown)
 
 
-def _worst(rows: pd.DataFrame) -> pd.DataFrame:
-    """Return a last row, with each estimator's largest multiple of the lowest RMSE."""
-    worst = rows.groupby("estimator", sort=False)["multiple"].max().dropna()
-    if rows["point"].nunique() == 1 or worst.empty:
+def _worst_cases(rows: pd.DataFrame) -> pd.DataFrame:
+    """Rank the estimators by their largest multiple of the lowest RMSE."""
+    rows = rows.dropna(subset="multiple")
+    spread = (rows["score_se"] / rows["score"]).fillna(0)
+    is_least = rows["score"] == rows["least"]
+    of_least = spread.where(is_least, 0).groupby(rows["point"]).transform("max")
+    error = (rows["multiple"] * np.hypot(spread, of_least)).mask(is_least, 0)
+    worst = rows.assign(score=rows["multiple"], score_se=error).loc[
+        rows.groupby("estimator", sort=False)["multiple"].idxmax()
+    ]
+    # One that was not ranked somewhere has no known worst case.
+    is_known = worst["estimator"].map(rows["estimator"].value_counts()) == rows["point"].nunique()
+    worst = worst.assign(score=worst["score"].where(is_known)).set_index("estimator")
+    return ranked(worst, worst["samples"])
+
+
+def _last_row(rows: pd.DataFrame) -> pd.DataFrame:
+    if rows["point"].nunique() == 1 or rows["multiple"].isna().all():
         return pd.DataFrame()
-    text = [number(value, 2).text + "×" * (value < np.inf) for value in worst]
-    is_best = (worst <= (1 + MARGIN) * worst.min()) & np.isfinite(worst)
-    more = {"y": "worst ÷ the lowest", "shade": worst.to_numpy(), "text": text}
-    return points(worst.index, worst.index, is_marked=is_best.to_numpy(), **more)
+    worst = _worst_cases(rows)
+    text = [number(value, 2).text + ("×" if value < np.inf else "") for value in worst["multiple"]]
+    more = {"y": "worst ÷ the lowest", "shade": worst["multiple"].to_numpy(), "text": text}
+    return points(worst.index, worst.index, is_marked=worst["is_best"].to_numpy(), **more)
 
 
 def _sheet(table: pd.DataFrame, caption: str) -> Sheet:
@@ -123,9 +137,9 @@ def _standings(rows: pd.DataFrame, size: int) -> Presentation:
         return Presentation()
     by_estimator, numbers = rows.groupby("estimator", sort=False), dict[str, Number]()
     wins = by_estimator["is_best"].sum()
-    # An estimator that was not ranked somewhere has no known worst case.
-    worst = by_estimator["multiple"].max()[by_estimator["is_trusted"].all()].dropna()
-    for stem, figures in (("wins", wins), ("worst", worst)):
+    worst, undecided = _worst_cases(rows), rows["point"][rows["is_undecided"]].nunique()
+    numbers[name_of("undecided", str(size))] = number(undecided)
+    for stem, figures in (("wins", wins), ("worst", worst["score"].dropna())):
         for name, value in figures.items():
             numbers[unused(name_of(stem, str(size), name), numbers)] = number(
                 value, 2 + (stem == "wins")
@@ -134,15 +148,22 @@ def _standings(rows: pd.DataFrame, size: int) -> Presentation:
         name = name_of("rmse-over-kl", f"{row['key']} {size}", row["estimator"])
         numbers[unused(name, numbers)] = Number(row["score"], row["text"])
     unit = "pair" if rows["point"].nunique() == rows["pair"].nunique() else "setting"
-    leaders = list(wins.index[wins == wins.max()])
-    finding = (
-        f"With {plural(size, 'draw')}, {listed(leaders)} {'is' if len(leaders) == 1 else 'are'} "
-        f"best or tied most often: on {wins.max()} of {plural(rows['point'].nunique(), unit)}."
+    leaders, all_of_them = (
+        list(wins.index[wins == wins.max()]),
+        plural(rows["point"].nunique(), unit),
     )
-    if np.isfinite(worst).any():
-        steady = list(worst.index[worst <= (1 + MARGIN) * worst.min()])
-        finding += (
-            f" The safest {'is' if len(steady) == 1 else 'are'} {listed(steady)}, with at most "
-            f"{number(worst[steady].max(), 2)} times the lowest RMSE."
+    if wins.max():
+        finding = (
+            f"{listed(leaders)} {'is' if len(leaders) == 1 else 'are'} best or tied most often: on "
+            f"{wins.max()} of {all_of_them}{f', with {undecided} undecided' if undecided else ''}."
         )
-    return Presentation(findings=[finding] * bool(wins.max()), numbers=numbers)
+    elif undecided:
+        finding = f"the lowest RMSE is undecided on {undecided} of {all_of_them}."
+    else:
+        return Presentation(numbers=numbers)
+    if len(steady := worst["score"][worst["is_best"]]):
+        finding += (
+            f" The safest {'is' if len(steady) == 1 else 'are'} {listed(list(steady.index))}, with "
+            f"at most {number(steady.max(), 2)} times the lowest RMSE."
+        )
+    return Presentation(findings=[f"With {plural(size, 'draw')}, {finding}"], numbers=numbers)

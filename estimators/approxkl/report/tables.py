@@ -13,6 +13,8 @@ from approxkl.report.escaping import latex, markdown
 
 _ROWS_A_PAGE = 42
 _CHARACTERS_A_LINE = 92
+# A long table is cut by these widths, and not by its digits, so that no draw or CPU moves a label.
+_PLAIN, _WITH_ERROR = 8, 16
 _CHARACTERS_A_COLUMN = 52  # of a two-column paper
 BOLD = "Bold marks"  # in a caption
 _BOLD_CELL = r"{{\bfseries\boldmath {}}}"
@@ -27,6 +29,7 @@ class Sheet:
     rows: list[list[str]]
     keys: int  # the leading columns, which say what a row is
     bold: Collection[tuple[int, int]] = ()  # cells, by row and column
+    with_errors: Collection[int] = ()  # the columns whose cells have them
 
     def __str__(self) -> str:
         rows = self.written(str, "{}*".format)
@@ -47,7 +50,7 @@ class Sheet:
 
 def sheet_of(table: pd.DataFrame, caption: str, keys: Sequence[str]) -> Sheet:
     """Join each `x` with its `x_se`, drop empty columns, and state constant keys once."""
-    table = table.dropna(axis="columns", how="all")
+    columns, table = table.columns, table.dropna(axis="columns", how="all")
     keys = [key for key in keys if key in table]
     constant = [key for key in keys[:-1] if table[key].nunique(dropna=False) == 1]
     if constant:
@@ -66,7 +69,9 @@ def sheet_of(table: pd.DataFrame, caption: str, keys: Sequence[str]) -> Sheet:
         rows.append(cells)
     is_flagged = "reliable" in table and not table["reliable"].all()
     header = [name.replace("_", " ") for name in names]
-    return Sheet(f"{caption}.{_DAGGER * is_flagged}", header, rows, len(keys))
+    with_errors = [at for at, name in enumerate(names) if f"{name}_se" in columns]
+    caption += f".{_DAGGER}" if is_flagged else "."
+    return Sheet(caption, header, rows, len(keys), with_errors=with_errors)
 
 
 def _cell(value: Any) -> str:
@@ -87,7 +92,7 @@ def to_latex(sheets: Sequence[Sheet], label: str, cited_parts: int = 0) -> str:
     """Write booktabs floats, cut by rows and by columns so that each fits a page."""
     pages, floats = [page for sheet in sheets for page in _pages(sheet)], []
     for part, page in enumerate(pages, 1):
-        # Digits decide where a table is cut, so the last part takes over any that have gone.
+        # The last part takes over the labels of any that an earlier release had beyond it.
         last = max(part, cited_parts) if part == len(pages) else part
         floats += [r"\clearpage"] * (part % 10 == 0)  # LaTeX holds only so many floats
         floats.append(_float(page, "table", "htbp", label, range(part, last + 1)))
@@ -149,8 +154,17 @@ def _widths(sheet: Sheet) -> list[int]:
     ]
 
 
+def _room(sheet: Sheet, column: int) -> int:
+    if column < sheet.keys:
+        return max(len(row[column].removesuffix(" †")) for row in sheet.rows)
+    return _WITH_ERROR if column in sheet.with_errors else _PLAIN
+
+
 def _pages(sheet: Sheet) -> Iterator[Sheet]:
-    widths = _widths(sheet)
+    widths = [
+        2 + max(*map(len, _lines(heading)), _room(sheet, at))
+        for at, heading in enumerate(sheet.header)
+    ]
     blocks: list[list[int]] = [[]]
     for at in range(sheet.keys, len(widths)):
         used = sum(widths[: sheet.keys]) + sum(widths[one] for one in blocks[-1])

@@ -20,13 +20,15 @@ from approxkl.distributions.pairing import warn_if_unknown
 from approxkl.execution.jobs import Row, State, stream
 from approxkl.inference import intervals
 from approxkl.inference.evidence import Evidence
-from approxkl.simulation import scores
+from approxkl.simulation import contests, scores
 from approxkl.simulation.moments import COUNT, M2, TOTAL, pool, tally
+from approxkl.simulation.residues import without_residue_ratios, without_residues
 
 BLOCK = 1 << 17  # random numbers; changing this changes every draw
 _BLOCKS_PER_PART = 4
 MAX_NUMBERS = 10**11
 MAX_WHOLE_BATCH = 10**7
+_SUMS = ("errors", "products")  # the rest of a state are tallies
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,9 +131,15 @@ class SimulationJob:
 
     def rows(self, done: State) -> list[Row]:
         warn_if_unknown(self.pair)
-        return scores.rows(
+        rows = scores.rows(
             done, self.estimators, self.pair, self.samples, self.replicates, self.baseline
         )
+        rows = list(map(without_residues, rows))
+        if self.replicates == 1:
+            return rows
+        if self.baseline:
+            rows = without_residue_ratios(rows, rows[list(self.estimators).index(self.baseline)])
+        return contests.with_rmse_over_best(rows, done["products"], self.replicates)
 
     def _tally(self, draws: Draws, counts: Floats | None) -> Floats:
         """Return a tally for each batch and estimator. Per-batch estimators have none."""
@@ -144,6 +152,7 @@ class SimulationJob:
 
     def _empty(self) -> State:
         widths = {"open": 6, "draws": 6, "estimates": 6, "errors": len(scores.ERRORS)}
+        widths["products"] = len(self.estimators)
         return {name: np.zeros((len(self.estimators), width)) for name, width in widths.items()}
 
     def _settle(self, state: State) -> State:
@@ -169,6 +178,7 @@ class SimulationJob:
             "draws": pool(tallies),
             "estimates": tally(np.array([one.value for one in answers], float)),
             "errors": scores.error_sums(answers, self.pair.kl, baseline),
+            "products": contests.products(answers, self.pair.kl),
         }
 
 
@@ -183,7 +193,7 @@ def _on_batches(estimator: Estimator, whole: Draws) -> scores.Answers:
 
 def _combined(states: list[State]) -> State:
     stacked = {name: np.array([state[name] for state in states]) for name in states[0]}
-    return {name: v.sum(axis=0) if name == "errors" else pool(v) for name, v in stacked.items()}
+    return {name: v.sum(axis=0) if name in _SUMS else pool(v) for name, v in stacked.items()}
 
 
 def _spelled_out(outcomes: Draws, counts: Floats, rng: np.random.Generator) -> Draws:

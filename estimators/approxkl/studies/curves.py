@@ -17,6 +17,7 @@ from approxkl.distributions.markov import MarkovPair
 from approxkl.execution.jobs import Row
 from approxkl.figures.grids import is_geometric
 from approxkl.figures.results import Results
+from approxkl.simulation.residues import without_residues
 from approxkl.studies.pairs import PairKeys
 
 RowsAt: TypeAlias = Callable[[Pair, int], list[Row]]  # exact rows, for a pair and a batch size
@@ -42,13 +43,14 @@ def between(values: Sequence[float], is_whole: bool = False, points: int = _POIN
 def exact_row(pair: Pair, estimator: Estimator, samples: int) -> Row | None:
     if (exact := pair.summary(estimator)) is None:
         return None
-    return estimator.columns | {
+    row = {
         "samples": samples,
         "true_kl": pair.kl,
         "exact_bias": exact.mean - pair.kl,
         "exact_std": math.sqrt(exact.variance),
         "exact_negative_fraction": exact.prob_negative,
     }
+    return estimator.columns | without_residues(row)
 
 
 @np.errstate(all="ignore")

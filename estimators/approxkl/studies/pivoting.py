@@ -39,8 +39,8 @@ def latex_table(
         Whether to divide by the true KL.
     best
         Set in bold each row's "min", its "max", or the value nearest to "zero"; and any that is
-        within 5% or two standard errors of it. A value with a † is never the best, and the "min"
-        of a bias is the one nearest to 0.
+        shown to be within 5% of it. A row that is too noisy to tell has no bold. A value with a †
+        is never the best, and the "min" of a bias is the one nearest to 0.
 
     Returns
     -------

@@ -28,6 +28,7 @@ from approxkl.figures.results import CURVES, Results
 from approxkl.report.files import Presentation
 from approxkl.simulation import scores
 from approxkl.simulation.moments import tally
+from approxkl.simulation.residues import without_residues
 from approxkl.studies.curves import curves, exact_row
 from approxkl.studies.families import Positive
 from approxkl.studies.lineup import Lineup, Roster
@@ -132,7 +133,9 @@ class ArithmeticStudy(PairStudy):
                         **one.columns,
                         "samples": self.samples,
                     }
-                    row |= scores.of_values(tally(values[None], counts)[0], exact, pair.kl)
+                    row |= without_residues(
+                        scores.of_values(tally(values[None], counts)[0], exact, pair.kl)
+                    )
                     rounding = scores.of_values(
                         tally((values - ideal)[None], counts)[0], UNKNOWN, 0.0
                     )

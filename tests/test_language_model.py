@@ -1,0 +1,52 @@
+"""The `language-model` study's resampled batches."""
+
+import math
+
+import numpy as np
+from conftest import ROOT
+from pytest import approx
+
+import approxkl as akl
+
+STUDY = {"kind": "language-model"}
+
+
+def resampled(config, **options):
+    return (
+        akl.run_study(config, **options).table.query("batch == 'resampled'").set_index("estimator")
+    )
+
+
+def test_an_unbiased_estimator_covers_in_batches_far_larger_than_the_file():
+    mine = {
+        "mine": lambda a, b: a - b,
+        "shifted": lambda a, b: a - b + 0.1,
+        "median": akl.per_batch(lambda a, b: np.median(a - b, axis=-1)),
+    }
+    table = resampled(STUDY | {"sequences": 4096, "replicates": 100}, estimators=mine)
+    least = 0.95 - 4 * math.sqrt(0.95 * 0.05 / 100)
+    assert table.coverage[["k1", "k3", "auto", "rao-blackwell", "mine"]].min() > least
+    assert not table.coverage[["k2", "clamped k3", "shifted"]].any()
+    assert table.rmse["median"] > 10 * table.rmse["k1"]
+    # k3's tail is too heavy for the file. A user's estimator may have a bias that it cannot show.
+    assert table.reliable["k1"] and not table.reliable[["k3", "mine"]].any()
+
+
+def test_prompts_are_drawn_first(tmp_path):
+    # k1 is the exact KL here, and is the same throughout a prompt: 0 or 1.
+    groups = np.arange(40).repeat(8)
+    exact = np.tile(groups[:, None] % 2.0, 3)
+    columns = {"logprob": -1 + 0 * exact, "ref_logprob": -1 - exact, "exact_kl": exact}
+    np.savez(tmp_path / "mine.npz", **columns, groups=groups)
+    config = STUDY | {"file": tmp_path / "mine.npz", "sequences": 64, "replicates": 400}
+    k1 = resampled(config).loc["k1"]
+    assert k1.prompts == 8
+    assert k1.rmse == approx(0.5 / math.sqrt(8), rel=4 / math.sqrt(2 * 400))
+    caption = akl.run_study(config | {"replicates": 2}).figure("rmse").caption
+    assert "Prompts are drawn first" in caption
+
+
+def test_a_folder_from_before_that_says_how_it_was_resampled():
+    study = akl.read_study(ROOT / "tests/stored/language-model")
+    assert "Sequences are drawn singly." in study.figure("rmse").caption
+    assert study.figure("rmse", where={"sequences": [4, 16]}).axes[0].containers
