@@ -87,6 +87,28 @@ def test_a_config_as_people_save_and_spell_it(tmp_path, encoding):
     assert_frame_equal(akl.run_study(tmp_path / "a.toml").table, akl.run_study(CONFIG).table)
 
 
+CHAIN = {"family": "markov", "size": 2, "max_length": 2}
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        (
+            {"pairs": [{"name": str(n), "q": CHAIN, "p": CHAIN} for n in range(101)]},
+            "pairs: it has 101 entries, past the limit of 100",
+        ),
+        (
+            {"pairs": {"q": CHAIN, "p": {"family": "tempered", "temperature": 2}}},
+            "not a MarkovPolicy: divide its logits",
+        ),
+        ({"kind": "grpo", "batches": 10**6, "epochs": 100}, "seeds × prompts × answers × batches"),
+    ],
+)
+def test_a_refusal_speaks_of_what_was_given(config, words):
+    with pytest.raises(ValueError, match=words):
+        akl.run_study(config)
+
+
 def test_a_row_depends_on_neither_other_pairs_nor_workers_and_is_simulates():
     alone = akl.run_study(CONFIG | {"pairs": CONFIG["pairs"][1:]}, workers=1).table
     among = akl.run_study(CONFIG, workers=3).table

@@ -3,12 +3,14 @@
 import math
 
 import numpy as np
+import pytest
 from conftest import ROOT
 from pytest import approx
 
 import approxkl as akl
 
 STUDY = {"kind": "language-model"}
+OLD = ROOT / "tests/stored/language-model"
 
 
 def resampled(config, **options):
@@ -47,6 +49,17 @@ def test_prompts_are_drawn_first(tmp_path):
 
 
 def test_a_folder_from_before_that_says_how_it_was_resampled():
-    study = akl.read_study(ROOT / "tests/stored/language-model")
-    assert "Sequences are drawn singly." in study.figure("rmse").caption
-    assert study.figure("rmse", where={"sequences": [4, 16]}).axes[0].containers
+    assert "Sequences are drawn singly." in akl.read_study(OLD).figure("rmse").caption
+
+
+@pytest.mark.parametrize(
+    ("figure", "where", "status"),
+    [
+        ("rmse", "sequences=4,16", 0),
+        ("estimates", "sequences=4", 2),
+        ("rmse", "batch=whole file", 2),
+    ],
+)
+def test_either_part_of_the_table_may_be_chosen_alone(cli, figure, where, status):
+    found, _, error = cli("figure", OLD, figure, "--where", where)
+    assert found == status and ("it shows nothing" in error) == bool(status)

@@ -102,6 +102,45 @@ def test_only_a_label_is_maths_and_it_reaches_the_caption(tmp_path, pdflatex):
     pdflatex(tmp_path, r"\input{figs/spread.tex}")
 
 
+def test_maths_that_matplotlib_takes_compiles_without_more_packages(tmp_path, pdflatex):
+    labels = {
+        "k1": r"$\text{KL}_1 D_\text{a_b 5\%} \operatorname{Var} \mathbb{E} \boldsymbol{\mu}$",
+        "k2": r"$λ \lesssim \dfrac{1}{2} \binom{n}{2} \overset{a}{=} é \mathscr{L} \sigma$",
+    }
+    figure = akl.read_study(GAUSSIAN).figure(
+        "bias", pairs="wider p", labels=labels, out=tmp_path / "figs"
+    )
+    assert r"${\textrm{KL}}_1" in figure.snippet
+    for preamble in ("", r"\usepackage{amsmath,amssymb}"):
+        pdflatex(tmp_path, r"\listoffigures\input{figs/bias.tex}", preamble=preamble)
+
+
+@pytest.mark.filterwarnings("error:Glyph")
+def test_a_letter_is_never_drawn_as_a_box(tmp_path):
+    def title(name):
+        study = akl.run_study(CONFIG | {"pairs": CONFIG["pairs"][0] | {"name": name}}, out=tmp_path)
+        return study.figures["spread"].axes[0].get_title()
+
+    assert title("の") == "の"  # matplotlib has it, though not in its default font
+    with pytest.warns(UserWarning, match="no font has the letters"):
+        assert title("a\U0003fffd") == "a(U+3FFFD)"
+
+
+def test_a_label_is_no_formula_in_a_header(tmp_path):
+    mine = {name: lambda a, b, by=1: by * (a - b) for name in ("@a", "'@b")}
+    vary = {"@a.by": [1, 2], "'@b.by": [3]}
+    ran = akl.run_study(CONFIG, estimators=mine, vary=vary, out=tmp_path)
+    assert "'@a.by" in pd.read_csv(tmp_path / "study/table.csv")
+    read = akl.read_study(tmp_path / "study")
+    pd.testing.assert_frame_equal(read.table, ran.table, check_dtype=False)
+
+
+def test_the_report_ends_an_answers_first_sentence_at_no_abbreviation(tmp_path):
+    answer = "No, for k1 vs. k3 (e.g. in Fig. 2 of J. Schulman et al. 2020). k3 is noisy."
+    akl.run_study(CONFIG | {"figures": "tangent", "report": {"answer": answer}}, out=tmp_path)
+    assert "et al. 2020).** k3 is noisy." in (tmp_path / "README.md").read_text("utf-8")
+
+
 def test_subscripts_and_greek_reach_latex_as_themselves(tmp_path, pdflatex):
     greek = "".join(map(chr, [*range(0x391, 0x3A2), *range(0x3A3, 0x3AA), *range(0x3B1, 0x3CA)]))
     written = latex(f"{greek} x₀₁₂₃₄₅₆₇₈₉₊₋ₐₑₒₓᵢⱼₖₙₜᵦ 10⁻¹² rⁿ")
@@ -216,6 +255,20 @@ def test_latex_table_rounds_flags_and_ranks(tmp_path, pdflatex):
     ]
     assert "bfseries" not in akl.latex_table(TABLE, "rmse")
     pdflatex(tmp_path, text)
+
+
+def test_latex_table_fits_a_column_in_7_pt(tmp_path, pdflatex):
+    table = akl.read_study(ROOT / "results/convergence").table
+    table = table.query("samples == 1024 and `p.mean` in [1, 3]")
+    text = akl.latex_table(
+        table.assign(pair=table["p.mean"].map("shift {:g}".format)), "rmse", best="min"
+    )
+    assert "Overfull" not in pdflatex(tmp_path, rf"\begin{{table}}{text}\end{{table}}")
+    spy = r"\renewcommand\resizebox[3]{\sbox0{#3}\typeout{TABLE \the\wd0/\the\linewidth}}"
+    [(width, line)] = re.findall(
+        r"TABLE ([\d.]+)pt/([\d.]+)pt", pdflatex(tmp_path, text, preamble=spy)
+    )
+    assert 8 * float(line) / float(width) >= 7
 
 
 def test_latex_table_never_merges_rows():

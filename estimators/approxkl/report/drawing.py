@@ -14,6 +14,7 @@ from matplotlib.text import Text
 
 from approxkl.report import cells, marks
 from approxkl.report.charts import Chart, Panel
+from approxkl.report.glyphs import lend_fonts
 from approxkl.report.scales import set_ticks, settled
 from approxkl.report.style import COLUMN_WIDTH, PAGE_WIDTH, Style, inches, line_height
 
@@ -119,6 +120,7 @@ def figure_of(chart: Chart, style: Style) -> PaperFigure:
             figure.suptitle(heading, fontsize=rcParams["axes.titlesize"], style="italic")
             around += 1.6 + heading.count("\n")
         figure.set_figheight(layout.rows * layout.panel[1] + around * line)
+        lend_fonts(figure)
     return figure
 
 

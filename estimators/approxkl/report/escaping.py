@@ -68,6 +68,10 @@ def _one(character: str) -> str:
         return _LATEX[character]
     if base.isascii() and base.isprintable() and all(mark in _ACCENTS for mark in marks):
         return "".join(f"\\{_ACCENTS[mark]}{{" for mark in marks) + base + "}" * len(marks)
+    return code_point(character)
+
+
+def code_point(character: str) -> str:
     return f"(U+{ord(character):04X})"
 
 
@@ -89,4 +93,4 @@ def guarded(cell: object) -> object:
 def to_csv(table: pd.DataFrame) -> str:
     words = table.select_dtypes(exclude=["number", "bool"])
     table = table.assign(**{name: words[name].map(guarded) for name in words})
-    return str(table.to_csv(index=False, lineterminator="\n"))
+    return str(table.rename(columns=guarded).to_csv(index=False, lineterminator="\n"))

@@ -1,5 +1,6 @@
 """README.md, the report that joins the studies of a folder. It reads only their manifests."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 from urllib.parse import quote
@@ -20,6 +21,9 @@ _TERMS = """\
 *Bias* is an estimator's mean less the true KL, and its *RMSE* is the root mean square error of a
 batch's estimate. *Coverage* is how often its 95% interval holds the KL. An *exact* value comes from
 a formula, a sum or a quadrature; a *measured* one comes from draws, ± one standard error."""
+_ABBREVIATION = re.compile(
+    r"\W*([A-Z]|([A-Za-z]\.)+[A-Za-z]|(?i:vs|cf|al|etc|approx|resp|figs?|eqs?|sec|tab|ref))"
+)
 _LEADING = 2  # figures that a study shows, unless it chooses
 
 
@@ -89,8 +93,11 @@ def _entry(name: str, manifest: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _verdict(answer: str) -> tuple[str, str]:
-    first, stop, rest = answer.partition(". ")
-    return first + stop.strip(), rest
+    """Split off the first sentence. The next may start in lower case, as with k3."""
+    for stop in re.finditer(r"(\S*)\. ", answer):
+        if not _ABBREVIATION.fullmatch(stop[1]):
+            return answer[: stop.end() - 1], answer[stop.end() :]
+    return answer, ""
 
 
 def _image(name: str, figure: str) -> str:

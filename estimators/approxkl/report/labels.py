@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from matplotlib.mathtext import MathTextParser
 
 from approxkl.report.escaping import latex
+from approxkl.report.maths import portable, stand_ins
 
 _MATHS = re.compile(r"(?<!\\)(\$.+?(?<!\\)\$)")
 
@@ -42,7 +43,11 @@ class Labels:
         return "".join(piece for piece, _ in self.pieces(text))
 
     def latex(self, text: str) -> str:
-        return "".join(piece if maths else latex(piece) for piece, maths in self.pieces(text))
+        return "".join(portable(one) if maths else latex(one) for one, maths in self.pieces(text))
+
+    def definitions(self, text: str) -> list[str]:
+        """Return the LaTeX that must come before this text, for its maths."""
+        return stand_ins(" ".join(piece for piece, is_maths in self.pieces(text) if is_maths))
 
     def _split(self, text: str) -> list[str]:
         """Put names at the odd places. A name is whole words: k3 is no part of token-k3."""

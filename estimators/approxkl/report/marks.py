@@ -27,7 +27,7 @@ def pale(colour: str, ink: float = 0.35) -> tuple[float, float, float]:
 
 def visible(panel: Panel) -> pd.DataFrame:
     """Return a settled panel's data, with NaN for what its scales cannot show."""
-    data = panel.data.replace([np.inf, -np.inf], np.nan)
+    data = panel.data.assign(**panel.data.select_dtypes(float).mask(np.isinf))
     is_infinite = np.isinf(panel.data["exact"].astype(float)).groupby(data["series"].to_numpy())
     if (is_alone := is_infinite.transform("all").to_numpy()).any():  # no line can be right for it
         data["alone"] = np.where(is_alone, 1.0, data.get("alone", np.nan))

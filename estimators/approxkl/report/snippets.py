@@ -44,11 +44,14 @@ def captioned(chart: Chart, style: Style, folder: str, label: str) -> PaperFigur
     path = f"{folder}/" * is_typable + f"{chart.name}.pdf"
     where = "the folder above its own" if is_typable else "its own folder"
     environment = "figure*" if is_wide else "figure"
+    if definitions := style.labels.definitions(caption):
+        definitions.insert(0, "% These stand in only for what amsmath and amssymb would define.")
     lines = [
         rf"% Needs the package graphicx, and {where} in \graphicspath.",
         rf"\begin{{{environment}}}[tp]",
         r"\centering",
         rf"\makebox[\linewidth]{{\includegraphics[width={fitted}]{{{path}}}}}",
+        *definitions,
         rf"\caption{{{style.labels.latex(caption)}}}",
         rf"\label{{fig:{label}-{chart.name}}}",
         rf"\end{{{environment}}}",

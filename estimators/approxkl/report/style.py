@@ -11,6 +11,7 @@ from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 
 from approxkl._core import checks
+from approxkl.report.glyphs import drawable
 from approxkl.report.labels import Labels
 
 # In inches. At 8 pt, each may shrink to the narrowest page or column in use and still print 7 pt.
@@ -103,7 +104,7 @@ class Style:
 
 
 def _escaped(text: str) -> str:
-    return Labels().latex(text) if rcParams["text.usetex"] else text.replace("$", r"\$")
+    return Labels().latex(text) if rcParams["text.usetex"] else drawable(text).replace("$", r"\$")
 
 
 def line_height() -> float:

@@ -16,8 +16,10 @@ _CHARACTERS_A_LINE = 92
 # A long table is cut by these widths, and not by its digits, so that no draw or CPU moves a label.
 _PLAIN, _WITH_ERROR = 8, 16
 _CHARACTERS_A_COLUMN = 52  # of a two-column paper
+_AT_FULL_SIZE = 36  # the characters that such a column surely holds in the paper's own type
 BOLD = "Bold marks"  # in a caption
 _BOLD_CELL = r"{{\bfseries\boldmath {}}}"
+_FITTED = r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{"
 _NEEDS = "% Needs the packages booktabs and graphicx."
 _DAGGER = " † The row's error bars cannot be trusted."
 
@@ -115,11 +117,19 @@ def _float(sheet: Sheet, environment: str, place: str, label: str, parts: Iterab
         rf"\caption{{{latex(sheet.caption)}}}",
         *(rf"\label{{tab:{label}{f'-{part}' * (part > 1)}}}" for part in parts),
         r"\medskip\footnotesize\setlength{\tabcolsep}{4pt}",
-        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        _FITTED + "%",
         tabular(sheet) + "}",
         rf"\end{{{environment}}}",
     ]
     return "\n".join(lines) + "\n"
+
+
+def for_a_column(sheet: Sheet, notes: Sequence[str]) -> str:
+    """Write a bare `tabular` if it fits a column, and else one that is tight and fits the line."""
+    if sum(_widths(sheet)) <= _AT_FULL_SIZE:
+        return tabular(sheet, notes)
+    tight = r"\footnotesize\setlength{\tabcolsep}{3pt}\medmuskip=1mu "
+    return rf"\noindent{_FITTED}{tight}{tabular(sheet, notes)}}}"
 
 
 def tabular(sheet: Sheet, notes: Sequence[str] = ()) -> str:

@@ -20,6 +20,7 @@ from approxkl.distributions.pairing import DistributionLike
 from approxkl.rollouts.reading import EXAMPLE
 from approxkl.studies.family import Context, Family, KeyPath
 from approxkl.studies.schema import Count, Seed, under, whole
+from approxkl.studies.wording import object_name
 
 Positive = Annotated[float, Field(gt=0)]
 Size = Annotated[int, whole(most=MAX_VOCABULARY)]
@@ -146,6 +147,12 @@ class Perturbed(Family, name="perturbed"):
         return Categorical(logits=logits) if self.scale else base
 
 
+_IN_PLACE_OF_TEMPERING: dict[type, str] = {
+    Normal: ": change its std instead",
+    MarkovPolicy: ": divide its logits by the temperature instead",
+}
+
+
 class Tempered(Family, name="tempered"):
     temperature: float = 1.0
     top_k: Count | None = None
@@ -154,7 +161,10 @@ class Tempered(Family, name="tempered"):
 
     def build(self, context: Context) -> Distribution:
         if not isinstance(base := context.find(self.of), Categorical):
-            raise ValueError("only a categorical distribution can be tempered: change std instead")
+            raise ValueError(
+                f"only a categorical distribution can be tempered, not a {object_name(base)}"
+                + _IN_PLACE_OF_TEMPERING.get(type(base), "")
+            )
         tempered = base.tempered(self.temperature)
         if self.top_k is None and self.top_p is None:
             return tempered

@@ -10,7 +10,7 @@ import pandas as pd
 from approxkl._core import checks
 from approxkl.figures.keys import in_words, keys_of, swept_in, tidied
 from approxkl.figures.pivots import Best, Pivot
-from approxkl.report.tables import tabular
+from approxkl.report.tables import for_a_column
 
 
 def latex_table(
@@ -44,7 +44,8 @@ def latex_table(
 
     Returns
     -------
-    LaTeX, to put in a `table` of your own.
+    LaTeX, to put in a `table` of your own. One that is too wide for a column is set small, and
+    shrinks to fit the line, for which it needs graphicx.
 
     Examples
     --------
@@ -68,7 +69,7 @@ def latex_table(
     table, keys = _told_apart(table, keys, columns)
     ranks: Any = None if best is None else checks.choice("best", best, ("min", "max", "zero"))
     sheet, notes, _ = Pivot(value, keys, columns, relative, ranks, prefers_exact=False).sheet(table)
-    return tabular(sheet, notes) + "\n"
+    return for_a_column(sheet, notes) + "\n"
 
 
 def _told_apart(

@@ -23,6 +23,7 @@ from approxkl.figures.measures import MEASURES, measure_of, measured
 from approxkl.figures.palette import looks_for
 from approxkl.report.charts import Look, Panel
 from approxkl.report.drawing import label_axes
+from approxkl.report.glyphs import lend_fonts
 from approxkl.report.marks import draw, handle_for
 from approxkl.report.scales import settled
 from approxkl.report.style import Style
@@ -200,4 +201,5 @@ def _drawn(
     options = beside if len(looks) > _MOST_INSIDE else {}
     texts = [style.letter(name, 3.6, 1) for name, _ in entries]
     ax.legend([handle for _, handle in entries], texts, frameon=False, **options)
+    lend_fonts(ax)
     return ax

@@ -55,6 +55,9 @@ class Keys(BaseModel):
             cause = str(problem["ctx"]["error"])
         elif problem["type"] == "missing":
             cause = "this key is missing: add it"
+        elif problem["type"] == "too_long":
+            most, given = problem["ctx"]["max_length"], problem["ctx"]["actual_length"]
+            cause = f"it has {given or 'more'} entries, past the limit of {most}: split the study"
         else:
             expected = problem["msg"].split(" or instance of")[0].replace("dictionary", "table")
             cause = f"{expected.replace('Input should', 'it must')}, not {problem['input']!r:.60}"

@@ -61,7 +61,8 @@ def read_study(folder: str | os.PathLike[str]) -> StudyResult:
     with under(str(path)):
         manifest = _manifest(path)
         study = load(manifest["config"]).study
-        names = {grid.pair for grid in study.grids}
+        names = {grid.pair for grid in study.grids} | set(manifest.get("estimators", ()))
+        names |= set(manifest.get("roster", {}).get("varied", ()))
         stems = [f[:-4] for f in manifest["files"] if f.startswith("table-") and f.endswith(".csv")]
         table, *sides = (_table(path, f"{s}.csv", manifest, names) for s in ("table", *stems))
         if "roster" in manifest:
@@ -105,7 +106,7 @@ def _manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
-def _table(path: Path, file: str, manifest: Mapping[str, Any], pairs: set[str]) -> pd.DataFrame:
+def _table(path: Path, file: str, manifest: Mapping[str, Any], names: set[str]) -> pd.DataFrame:
     """Read a table, if only its encoding or its line ends have changed since the run."""
     cure = "restore it, or run the study again"
     if Path(file).name != file or not (path / file).is_file():
@@ -126,10 +127,11 @@ def _table(path: Path, file: str, manifest: Mapping[str, Any], pairs: set[str]) 
     def unguarded(cell: Any) -> Any:
         return (
             cell[1:]
-            if isinstance(cell, str) and cell not in pairs and guarded(cell[1:]) == cell
+            if isinstance(cell, str) and cell not in names and guarded(cell[1:]) == cell
             else cell
         )
 
+    table = table.rename(columns=unguarded)
     return table.assign(**{name: table[name].map(unguarded) for name in table.filter(list(_TEXT))})
 
 

@@ -66,7 +66,8 @@ class GrpoStudy(Study):
     def work(self, lineup: Lineup) -> Iterator[Work]:
         size = len(self.betas) * self.seeds * self.prompts * self.answers
         checks.count("betas × seeds × prompts × answers", size, most=10**6)
-        checks.count("that × batches × epochs", size * self.batches * self.epochs, most=10**10)
+        steps = size * self.batches * self.epochs
+        checks.count("betas × seeds × prompts × answers × batches × epochs", steps, most=10**10)
         chosen: dict[str, tuple[Penalty | None, Row]] = {
             n: (PENALTIES[n], {}) for n in self.penalties
         }
