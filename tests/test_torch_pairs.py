@@ -2,6 +2,7 @@
 
 import math
 
+import mpmath
 import numpy as np
 import pytest
 from pytest import approx
@@ -121,3 +122,65 @@ def test_pairs_that_only_torch_knows():
     assert akl.kl(*sides) == approx(2 * akl.kl(stats.laplace(), stats.norm()))
     pareto = known.GeneralizedPareto(0.0, 1.0, 0.25)
     assert akl.kl(pareto, known.Exponential(1.0)) == approx(4 / 3 - 1.25)
+
+
+def tilted_kl(first, second):
+    """Integrate the KL of two densities on [0, 1] in proportion to exp(logit × x)."""
+    cuts = [0, 0.01, 0.1, 0.9, 1]
+    totals = [mpmath.quad(lambda x, a=a: mpmath.exp(a * x), cuts) for a in (first, second)]
+    mean = mpmath.quad(lambda x: x * mpmath.exp(first * x), cuts) / totals[0]
+    return float((first - second) * mean + mpmath.log(totals[1] / totals[0]))
+
+
+@pytest.mark.parametrize("logits", [(-300, 25), (25, -300), (0, 40), (40, 0), (1, -2)])
+def test_a_continuous_bernoulli_beyond_torchs_clamp(logits):
+    q, p = (known.ContinuousBernoulli(logits=float(logit)) for logit in logits)
+    assert akl.kl(q, p) == approx(tilted_kl(*logits))
+    row = akl.simulate(q, p, samples=10_000, estimators="k1", rng=0).iloc[0]
+    assert abs(row.bias) < 4 * row.exact_std / 100
+
+
+def coin_kl(first, second):
+    logs = [special.log_expit([logit, -logit]) for logit in (first, second)]
+    return np.exp(logs[0]) @ (logs[0] - logs[1])
+
+
+def two_tokens(logits):
+    return torch.stack([logits, 0 * logits], -1)
+
+
+@pytest.mark.parametrize(
+    ("family", "oracle"),
+    [
+        (lambda v: known.ContinuousBernoulli(logits=v), tilted_kl),
+        (lambda v: known.Bernoulli(logits=v), coin_kl),
+        (lambda v: known.Binomial(3, logits=v), lambda a, b: 3 * coin_kl(a, b)),
+        (lambda v: known.Geometric(logits=v), lambda a, b: coin_kl(a, b) / special.expit(a)),
+        (
+            lambda v: known.OneHotCategorical(logits=two_tokens(20 * v)),
+            lambda a, b: coin_kl(20 * a, 20 * b),
+        ),
+    ],
+)
+def test_a_product_with_one_factor_that_torch_clamps(family, oracle):
+    logits = tensor([[[1, 2], [0.5, -1]], [[0, 1], [40, 2]]], dtype=torch.float64)
+    q, p = (known.Independent(family(side), 2) for side in logits)
+    assert akl.kl(q, p) == approx(sum(map(oracle, *logits.flatten(1).tolist())))
+
+
+def test_a_product_that_torchs_formula_wrongly_calls_infinite():
+    sides = known.ContinuousBernoulli(logits=torch.ones(2)), known.Uniform(torch.zeros(2), 1.0)
+    assert akl.kl(*(known.Independent(side, 1) for side in sides)) == approx(2 * tilted_kl(1, 0))
+
+
+class HalfOfIt(known.Exponential):
+    def log_prob(self, value):
+        return super().log_prob(value) - math.log(2)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("shape", [(), (2,)])
+def test_a_density_that_does_not_integrate_to_1_has_no_kl(order, shape):
+    sides = [HalfOfIt(torch.ones(shape)), known.Exponential(2 * torch.ones(shape))][::order]
+    with pytest.warns(UserWarning, match="unknown for this pair"):
+        assert math.isnan(akl.kl(*(known.Independent(s, 1) if shape else s for s in sides)))

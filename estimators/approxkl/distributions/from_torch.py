@@ -12,6 +12,7 @@ from approxkl._core.arrays import Array, Floats, to_numpy
 from approxkl.distributions import from_scipy
 from approxkl.distributions.base import Distribution, Outline, Seed, Shape, Space
 from approxkl.distributions.categorical import Categorical
+from approxkl.distributions.continuous_bernoulli import ContinuousBernoulli
 from approxkl.distributions.gaussian import MAX_DIMENSION, MultivariateNormal, Normal
 from approxkl.distributions.mixture import Mixture
 from approxkl.distributions.torch_copy import in_float64, is_from_probs
@@ -44,6 +45,11 @@ def _as_ours(copied: Any) -> Distribution | None:
         return Categorical([1 - float(copied.probs), float(copied.probs)])
     if kind is known.Bernoulli:
         return Categorical(logits=[0, float(copied.logits)])
+    if kind is known.ContinuousBernoulli:
+        return ContinuousBernoulli(float(copied.logits))
+    if kind is known.Geometric and not is_from_probs(copied) and copied.logits > 10:
+        # Its log_prob takes 1 − probs, which has few digits left there, and then none.
+        return FromTorch(known.NegativeBinomial(1, logits=-copied.logits, validate_args=False))
     # torch's own log_prob clamps the zeros of the first, and refuses float64 for the second.
     if kind is known.Binomial and is_from_probs(copied) and float(copied.probs) in (0, 1):
         return from_scipy.convert(stats.binom(int(copied.total_count), float(copied.probs)))
@@ -63,18 +69,6 @@ def _as_ours(copied: Any) -> Distribution | None:
     if kind is known.Independent and type(copied.base_dist) is known.Normal:
         return MultivariateNormal(copied.mean, std=copied.stddev)
     return None
-
-
-def closed_kl(q: Distribution, p: Distribution) -> float:
-    """Return torch's own KL for two distributions that came from it, or NaN."""
-    if q._in_torch is None or p._in_torch is None:
-        return math.nan
-    import torch
-
-    try:
-        return float(torch.distributions.kl_divergence(q._in_torch, p._in_torch))
-    except NotImplementedError:
-        return math.nan
 
 
 def before_shared_transforms(*sides: Distribution) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -10,7 +11,6 @@ import numpy as np
 from approxkl._core.arrays import Floats
 from approxkl.catalog.built_in import BUILT_IN
 from approxkl.catalog.estimator import Draws, Estimator
-from approxkl.distributions import from_torch
 from approxkl.distributions.base import (
     RATIO,
     UNKNOWN,
@@ -19,7 +19,7 @@ from approxkl.distributions.base import (
     Pair,
     Summary,
 )
-from approxkl.distributions.integrals import TOLERANCE, Integrals, is_whole
+from approxkl.distributions.integrals import Integrals, agree, is_whole
 
 _SMALL_KL = 1e-2  # below it k1's terms cancel, and k3's do not
 
@@ -40,6 +40,7 @@ class GeneralPair(Pair):
     given_kl: float = math.nan
     # The pair before a bijection that all sides share, such as tanh. Its log-ratio is the same.
     _twin: Pair | None = None
+    _by_formula: Callable[[], float] | None = None  # the KL, where it cannot be integrated
     _summaries: dict[str, Summary] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -47,12 +48,11 @@ class GeneralPair(Pair):
 
     @cached_property
     def kl(self) -> float:
-        # Another library's formula is checked where it can be: some hold for only part of a family.
-        found = self._twin.kl if self._twin else self._truth.kl
-        for stated in (from_torch.closed_kl(self.q, self.p), self.given_kl):
-            if not math.isnan(stated) and (math.isnan(found) or agree(stated, found)):
-                return max(stated, 0.0)
-        return found
+        if self._twin:
+            found = self._twin.kl
+        else:
+            found = self._by_formula() if self._by_formula else self._truth.kl
+        return self.given_kl if math.isnan(found) or agree(self.given_kl, found) else found
 
     @property
     def mass_outside(self) -> float:
@@ -134,8 +134,8 @@ class GeneralPair(Pair):
         mass, outside = own.masses_of_p()
         if not is_whole(mass, self.p._is_known_normalised):
             outside = math.nan
-        # A library's p may fall short, by underflow where q has no mass, and still give the KL.
-        is_sound = not math.isnan(outside) or (self.p._is_known_normalised and not mass > 1)
+        # A library's p may be beyond the quadrature where q has no mass, and still give the KL.
+        is_sound = not math.isnan(outside) or (self.p._is_known_normalised and math.isnan(mass))
         for one, side in ((own, self.q), (drawn, self.sampler)):
             is_sound = is_sound and is_whole(one.mass(), side._is_known_normalised)
         if not is_sound:
@@ -149,7 +149,3 @@ class GeneralPair(Pair):
         if not kl > -1e-12:
             return _Truth(obstacle="its integral did not converge")
         return _Truth(max(kl, 0.0), outside, drawn)
-
-
-def agree(first: float, second: float) -> bool:
-    return math.isclose(first, second, rel_tol=TOLERANCE, abs_tol=1e-15)

@@ -99,6 +99,10 @@ def is_whole(mass: float, is_known_normalised: bool = True) -> bool:
     return abs(mass - 1) < (TOLERANCE / 2 if is_known_normalised else 1e-9)
 
 
+def agree(first: float, second: float) -> bool:
+    return math.isclose(first, second, rel_tol=TOLERANCE, abs_tol=1e-15)
+
+
 def _draws(logs: Floats) -> Draws:
     # Differences within the rounding of the log-probs are ties, not negative draws.
     log_ratio = logs[2] - logs[1]

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,7 +20,9 @@ from approxkl.distributions.base import (
     Space,
 )
 from approxkl.distributions.categorical import MAX_VOCABULARY
-from approxkl.distributions.general import GeneralPair, agree
+from approxkl.distributions.general import GeneralPair
+from approxkl.distributions.integrals import agree
+from approxkl.distributions.torch_kl import checked_kl
 
 # Ours, a scipy.stats or torch.distributions object, or anything with `sample` and `logprob`.
 DistributionLike: TypeAlias = Any
@@ -129,11 +131,18 @@ def pair_of(
     if pair is None:
         bases = from_torch.before_shared_transforms(q, p, sampler)
         twin = pair_of(bases[0], bases[1], None if is_own else bases[2]) if bases else None
-        pair = GeneralPair(q, p, sampler, given, twin)
+        sides = q._in_torch, p._in_torch
+        has_formula = all(side is not None and side.event_shape for side in sides)
+        by_formula = partial(checked_kl, *sides, _kl_of) if has_formula else None
+        pair = GeneralPair(q, p, sampler, given, twin, by_formula)
     if true_kl is not None and not agree(pair.kl, given):
         message = f"true_kl is {given:.7g}, but the KL is exactly {pair.kl:.7g}, which is used"
         warnings.warn(message, ExactnessWarning, stacklevel=3)
     return pair
+
+
+def _kl_of(q: DistributionLike, p: DistributionLike) -> float:
+    return pair_of(q, p).kl
 
 
 def warn_if_unknown(pair: Pair) -> None:
