@@ -11,7 +11,7 @@ from typing import Any
 from approxkl._core.arrays import Array, namespace
 
 _MESSAGE = (
-    "logprob and ref_logprob carry gradients from one source, as they do for reparameterised "
+    "logprob and ref_logprob carry gradients that seem to have one source, as for reparameterised "
     "draws (rsample), where kl_penalty's gradient would be wrong: use k1 or k3 for those. If your "
     "draws carry no gradient, pass ref_logprob.detach(), or jax.lax.stop_gradient(ref_logprob)"
 )
