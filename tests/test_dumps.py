@@ -422,6 +422,7 @@ def test_no_file_is_passed_over_in_silence(cli):
         np.savez(f"run/step_{step}/a_rank0.npz", **ARRAYS)
     others = {"step_2/manifest.json": "{}", "config.json": "[1]", "log.csv": "loss\n1", "a.md": ""}
     others |= {"metrics.csv": "step,log_prob\n1,-2", "b.json": '{"logprob": 1, "ref_logprob": 0}'}
+    others |= {"answers.csv": 'question,answer\nWhy?,"The logprob is ""low"", or so"\n'}
     for name, text in (others | {".hidden.json": ""}).items():
         Path("run", name).write_text(text)
     found, printed = report(cli, "run", "--out", "run/report"), cli("audit", "run")[1]
@@ -431,6 +432,16 @@ def test_no_file_is_passed_over_in_silence(cli):
     assert cli("audit", "run/config.json")[0] == 2
     np.savez("run/step_2/a_rank1.npz", logprob=Q, ref_logprob=P)
     assert "differ in their field for the mask" in cli("audit", "run")[2]
+
+
+def test_shards_of_different_types_are_joined_without_loss(cli):
+    save(
+        "run/rank0.npz", **ARRAYS | {"logprob": np.full(Q.shape, -1), "ref_logprob": P.astype("f4")}
+    )
+    save("run/rank1.npz", **ARRAYS | {"group": np.array([f"id{group}" for group in GROUP])})
+    [found] = report(cli, "run")["steps"]
+    expected = (K1 + (-1 - P.astype("f4").astype(float))[MASK].mean()) / 2
+    assert found["estimates"]["k1"]["value"] == approx(expected, rel=1e-12)
 
 
 def test_progress_counts_each_byte_once(tmp_path, monkeypatch):

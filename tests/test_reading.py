@@ -171,6 +171,7 @@ def test_tokens_text_stays_text(tmp_path):
         ("a.csv", "", "no tokens"),
         ("a.csv", "logprob,ref_logprob\n", "no tokens"),
         ("a.csv", "x,y\n-1,-2\n", "Fields found: x, y"),
+        ("a.txt", "# q p\n-1 -2\n", "Fields found: q, p"),
         ("a.csv", "logprob,loss\n-1,2\n", "--reference"),
         ("a.csv", "logprob,logprob,ref_logprob\n-1,-2,-3\n", "could each be the policy"),
         ("a.csv", CSV[: CSV.rindex(",")], "cut short"),
@@ -229,7 +230,14 @@ MEANS = f"{Q[MASK].mean():.2f},{P[MASK].mean():.2f}\n"
 
 
 @pytest.mark.parametrize(
-    "end", [f"Total,{SUMS}", f"Summe,{SUMS}", f",,\n,{SUMS}", f"Total,{SUMS}Average:,{MEANS}"]
+    "end",
+    [
+        f"Total,{SUMS}",
+        f"Summe,{SUMS}",
+        f",,\n,{SUMS}",
+        f"Total,{SUMS}Average:,{MEANS}",
+        f"Total,,{P[MASK].sum()}\n",
+    ],
 )
 def test_a_closing_sum_or_mean_is_no_token(cli, end):
     Path("a.csv").write_text(WORDS.to_csv(index=False) + end)

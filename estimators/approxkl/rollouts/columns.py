@@ -1,7 +1,6 @@
 """What every file format is read into: columns with one value, or one list, for each row."""
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -221,21 +220,44 @@ def _numbers(data: Sequence[Any] | Floats, place: Callable[[int], str]) -> Float
 
 
 def joined(tables: Iterable[Table]) -> Table:
-    """Join the roles that all have, a role at a time, so that only one is held twice."""
-    pieces: dict[str, list[Column]] = defaultdict(list)
-    for table in tables:
-        for role, column in table.items():
-            pieces[role].append(column)
-    count = len(pieces["policy"])
-    shared = [role for role, columns in pieces.items() if len(columns) == count]
-    return {role: _concatenated(role, pieces.pop(role)) for role in shared}
+    """Join the roles that all have, a table at a time, so that only one copy is held."""
+    tables = iter(tables)
+    first = next(tables)
+    if (second := next(tables, None)) is None:
+        return dict(first)
+    whole = {role: _Growing(column) for role, column in first.items()}
+    for table in chain([second], tables):
+        whole = {role: one for role, one in whole.items() if role in table}
+        for role, one in whole.items():
+            one.extend(role, table[role])
+    return {role: one.column() for role, one in whole.items()}
 
 
-def _concatenated(role: str, columns: list[Column]) -> Column:
-    if len(columns) == 1:
-        return columns[0]
-    lengths = [column.lengths for column in columns if column.lengths is not None]
-    if 0 < len(lengths) < len(columns):
-        raise ValueError(f"the {role} is a list in some rows and a single value in others")
-    values = np.concatenate([column.values for column in columns])
-    return Column(values, np.concatenate(lengths) if lengths else None, columns[0].stored_as)
+class _Growing:
+    """A column kept in a bytearray, or a list if it holds objects, since those grow in place."""
+
+    def __init__(self, first: Column) -> None:
+        self.first, self.dtype = first, first.values.dtype
+        self.lengths: list[Any] = [first.lengths]
+        self.items = self._stored(first.values)
+
+    def _stored(self, values: Floats) -> Any:
+        values = values.astype(self.dtype, copy=False)
+        return values.tolist() if self.dtype.hasobject else bytearray(values.tobytes())
+
+    def _values(self) -> Floats:
+        read: Any = np.fromiter if self.dtype.hasobject else np.frombuffer
+        return np.asarray(read(self.items, self.dtype))
+
+    def extend(self, role: str, more: Column) -> None:
+        if (self.first.lengths is None) != (more.lengths is None):
+            raise ValueError(f"the {role} is a list in some rows and a single value in others")
+        if (dtype := np.result_type(self.dtype, more.values)) != self.dtype:
+            values, self.dtype = self._values(), dtype
+            self.items = self._stored(values)
+        self.items += self._stored(more.values)
+        self.lengths.append(more.lengths)
+
+    def column(self) -> Column:
+        lengths = None if self.first.lengths is None else np.concatenate(self.lengths)
+        return Column(self._values(), lengths, self.first.stored_as)

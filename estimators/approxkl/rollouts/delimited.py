@@ -83,7 +83,8 @@ def _layout_of(text: TextIO, fields: Fields) -> _Layout:
     if titles := sum(bool(line.strip(delimiter + " \r\n")) for line in top[:skipped]):
         fields.notes.append(f"passed over {plural(titles, 'line')} above the header")
     first: list[str] = next((row for _, row in rows if row), [])
-    if len(first) == 1 < len(header) == len(first[0].split()):  # its default, whatever the header
+    if len(first) == 1 < len(header) == len(first[0].split()):
+        # np.savetxt parts cells by spaces, whatever its header has.
         layout, first = replace(layout, delimiter=" ", is_spaced=True), first[0].split()
     # A decimal comma also adds a cell, but a log-prob does not begin as a row's name does.
     is_named = len(first) == len(header) + 1 and first[-1].strip() != ""
@@ -98,10 +99,10 @@ def _find_header(lines: list[str], fields: Fields) -> tuple[int, str]:
         for (number, line), delimiter in product(enumerate(lines), delimiters):
             cells = [cell.strip(' "\r\n') for cell in line[:100_000].split(delimiter)]
             known = fields.recognised(cells)
-            words = 0 if delimiter == " " else sum(cell[:1].isalpha() for cell in cells)
-            if (known, words) > best and (known > best[0] or not known):
-                best, header = (known, words), (number, delimiter)
-        if best[0]:
+            score = (known, sum(cell[:1].isalpha() for cell in cells))
+            if score > best and (known > best[0] or not known):
+                best, header = score, (number, delimiter)
+        if best > (0, 1):
             break
     if header is None:
         raise NoRollouts("no header was found: add a first line such as logprob,ref_logprob")

@@ -37,9 +37,8 @@ def without_totals(table: Table, origin: Origin) -> tuple[Table, Origin]:
     def sums_up(row: int, tokens: int) -> bool:
         if not words(row) and tokens < _ENOUGH:
             return False
-        return all(
-            _is_summary(side[row], side[:tokens], bool(words(row) & _MEANS)) for side in sides
-        )
+        filled, is_mean = [side for side in sides if not np.isnan(side[row])], words(row) & _MEANS
+        return bool(filled) and all(_is_summary(s[row], s[:tokens], bool(is_mean)) for s in filled)
 
     for count in (2, 1):
         tokens = size - count
@@ -71,7 +70,7 @@ def _is_summary(value: float, above: Floats, is_mean: bool) -> bool:
 def refuse_other_axis(table: Table, origin: Origin) -> None:
     """Refuse tokens × something, which has the shape of sequences × tokens."""
     lengths = table["policy"].lengths
-    if lengths is None or lengths.size < 2 or np.ptp(lengths) or lengths[0] < 2:
+    if lengths is None or not lengths.size or np.ptp(lengths) or lengths[0] < 2:
         return
     if "mask" in table and table["mask"].values.size == lengths.sum():
         return  # which says that each entry is a token
@@ -79,7 +78,7 @@ def refuse_other_axis(table: Table, origin: Origin) -> None:
     if what := _other_axis(rows):
         raise ValueError(
             f"each list in {origin.used['policy']} holds {what}, not a sequence: "
-            "save only the drawn token's log-prob, or add a mask if these are sequences after all"
+            "save only the drawn token's log-prob, or a mask of that shape if they are sequences"
         )
 
 
