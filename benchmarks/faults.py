@@ -1,4 +1,4 @@
-"""Print how often the audit finds a fault in healthy data, and how often it names one put in.
+"""Print how often the audit has a finding on healthy data, and how often it names a fault put in.
 
 The tests run the same cases on fewer batches.
 """
@@ -49,13 +49,13 @@ def truncated(rng):
 
 HEALTHY = {
     "real completions, 2 to 256 rows": real,
+    "the same without their exact KL": lambda rng: real(rng) | {"exact_kl": None},
     "toy, near": lambda rng: toy(rng, noise=0.02),
     "toy": toy,
     "toy, far": lambda rng: toy(rng, noise=3),
     "toy, unrelated models": lambda rng: toy(rng, noise=None),
     "toy, 8 rows of 8, far": lambda rng: toy(rng, noise=3, shape=(8, 8)),
     "toy, stale sampler": lambda rng: toy(rng, engine=1),
-    "toy, sampler with top-p": lambda rng: toy(rng, top_p=0.8, peak=6),
     "toy, policy with top-p": truncated,
     "toy, nearly deterministic": lambda rng: toy(rng, noise=20, peak=100),
     "two tokens, opposite chances": lambda rng: drawn(
@@ -113,12 +113,11 @@ def is_named(fault, arrays, rng):
 
 if __name__ == "__main__":
     rng = np.random.default_rng(0)
-    print("| Healthy data, 300 batches | With a fault | With `exact-mismatch` |\n|:--|--:|--:|")
+    print("| Healthy data, 300 batches | With a fault | With any finding |\n|:--|--:|--:|")
     for name, make in HEALTHY.items():
         found = [findings(make(rng)) for _ in range(300)]
         faults = sum(any(one.is_fault for one in batch) for batch in found)
-        off = sum(any(one.code == "exact-mismatch" for one in batch) for batch in found)
-        print(f"| {name} | {faults} | {off} |", flush=True)
+        print(f"| {name} | {faults} | {sum(map(bool, found))} |", flush=True)
     print("\n| Fault, in 100 batches | Named, toy | Named, 64 real rows |\n|:--|--:|--:|")
     for name, (field, *_) in FAULTS.items():
         counts = [

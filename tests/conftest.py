@@ -67,10 +67,15 @@ def autograd(request):
     return Library(request.param)
 
 
-@pytest.fixture
-def cli(tmp_path, monkeypatch, capsys):
-    """Run the command in an empty folder, and return its status, output and errors."""
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    """Keep whatever a test writes out of the checkout."""
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command, and return its status, output and errors."""
 
     def run(*arguments):
         status = main([str(argument) for argument in arguments])

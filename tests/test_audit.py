@@ -42,7 +42,7 @@ def test_json_holds_token_means_and_errors_by_prompt(cli):
         assert (report["estimates"][name]["value"], report["estimates"][name]["stderr"]) == approx(
             (mean, error)
         )
-    assert [finding["code"] for finding in report["findings"]] == ["heavy-tail"]
+    assert not report["findings"] and report["estimates"]["k3"]["codes"] == ["heavy-tail"]
     assert (
         report["recommended"]["interval"][0]
         < report["exact"]["value"]

@@ -1,6 +1,7 @@
 """`estimate`. Oracles: scipy.stats, a cluster-robust regression written out, and arviz-stats."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -135,7 +136,9 @@ def test_auto_in_a_simulation_is_estimate():
 
     @akl.per_batch
     def one_by_one(logprob, ref_logprob):
-        results.extend(batch := list(map(akl.estimate, logprob, ref_logprob)))
+        results.extend(
+            batch := list(map(partial(akl.estimate, on_policy=True), logprob, ref_logprob))
+        )
         return [result.value for result in batch]
 
     table = akl.simulate(

@@ -23,11 +23,18 @@ def codes(audit):
     return [one.code for one in audit.findings]
 
 
-@pytest.mark.parametrize("name", CASES["HEALTHY"])
-def test_healthy_data_near_or_far_has_no_fault(name):
+def test_under_one_in_fifty_healthy_batches_has_a_finding_and_none_a_fault():
     rng = np.random.default_rng(0)
-    found = [audited(CASES["HEALTHY"][name](rng)).findings for _ in range(10)]
+    found = [audited(make(rng)).findings for make in CASES["HEALTHY"].values() for _ in range(20)]
+    assert np.mean([bool(batch) for batch in found]) < 0.02
     assert [one for batch in found for one in batch if one.is_fault] == []
+
+
+def test_a_sampler_with_top_p_is_a_finding_but_no_fault():
+    rng = np.random.default_rng(0)
+    for _ in range(5):
+        found = audited(toy(rng, top_p=0.8, peak=6)).findings
+        assert [(one.code, one.is_fault) for one in found] == [("weight-mean", False)]
 
 
 @pytest.mark.parametrize("name", CASES["FAULTS"])
@@ -94,6 +101,10 @@ def test_the_gap_needs_no_reference(cli):
     report = json.loads(cli("audit", "a.npz", "--json")[1])
     assert report["gap"]["k3"]["value"] == approx(audited(arrays).gap.k3.value)
     assert "there is no reference" in report["notes"][0]
+    printed = cli("audit", "a.npz")[1]
+    assert printed.count("95% interval") == 1 and "KL(sampler‖trainer) is" in printed
+    np.savez("b.npz", **np.load("a.npz"))
+    assert cli("audit", "a.npz", "b.npz")[1].count("95% interval") == 1
     assert "lacks the reference" in cli("explain", "nemo-rl", "a.npz")[1]
 
 

@@ -177,7 +177,10 @@ def test_a_mean_weight_just_above_one_is_harmless():
 def test_notes_leave_the_interval_reliable():
     few = akl.estimate(*drawn(Normal(0, 1), Normal(0.3, 1), (8, 20)))
     cut = drawn(perturbed(ZIPF, 0.1).truncated(top_p=0.9), ZIPF, 4096)
-    results = few, *(akl.estimate(*cut, estimator=name) for name in ("auto", "k1", "k3"))
+    results = (
+        few,
+        *(akl.estimate(*cut, estimator=name, on_policy=True) for name in ("auto", "k1", "k3")),
+    )
     assert [(one.codes, one.reliable) for one in results] == [
         (("few-clusters",), True),
         (("ratio-mean",), True),

@@ -131,8 +131,8 @@ def test_draws_and_text_labels():
 
 def test_merge_changes_neither_and_reset_starts_a_step():
     first, second = akl.Meter(), akl.Meter()
-    first.update(Q[:100], P[:100], MASK[:100])
-    second.update(Q[100:], P[100:], MASK[100:])
+    first.update(Q[:100], P[:100], MASK[:100], range(100))
+    second.update(Q[100:], P[100:], MASK[100:], range(100, 256))
     merged = first.merge(second)
     assert [one.result().clusters for one in (first, second, merged)] == [100, 156, 256]
     assert first.result(reset=True).clusters == 100

@@ -43,6 +43,28 @@ def _pareto_k_in_place(values: Floats) -> Floats:
 
 
 @np.errstate(all="ignore")
+def hill_bound(values: Floats, length: int, floor: float) -> Floats:
+    """Return a shape that the right tail clearly has, from at most `length` positive values.
+
+    Under a Pareto tail of shape k, j times Hill's (1975) estimate from the j largest values is k
+    times a Gamma(j) variable. This is the highest of the 95% lower bounds, so it also sees a tail
+    that only a few values reach. Adding `floor` keeps ratios of tiny values from counting.
+    """
+    from scipy import special
+
+    length = min(length, values.shape[-1] - 1)
+    if length < 1:
+        return np.zeros(values.shape[:-1])
+    top = -np.sort(np.partition(-values, length, axis=-1)[..., : length + 1], axis=-1)
+    ranks = np.arange(1, length + 1)
+    spacings = -np.diff(np.log(top + floor), axis=-1)
+    bounds = (ranks * spacings).cumsum(axis=-1) / special.gammainccinv(ranks, 0.05)
+    # A largest value that came twice is an outcome, and no tail.
+    is_tail = (top[..., 1:] > 0) & (spacings[..., :1] > 0)
+    return np.asarray(np.max(bounds, axis=-1, where=is_tail, initial=0))
+
+
+@np.errstate(all="ignore")
 def carriers(values: Floats) -> Floats:
     """Return the effective number of draws that the variance rests on, or 0 if none differ."""
     square = values - values.mean(axis=-1, keepdims=True)

@@ -1,4 +1,4 @@
-"""Findings that healthy data can have too, and that change how an estimate should be read."""
+"""Findings that are no proof of a fault, but change how an estimate should be read."""
 
 import numpy as np
 
@@ -8,20 +8,19 @@ from approxkl._core.text import plural
 from approxkl.auditing.faults import Finding
 from approxkl.inference.result import Estimate
 from approxkl.inference.sample import Sample
-from approxkl.rollouts.padding import is_sentinel
+from approxkl.inference.sentinels import is_sentinel
 from approxkl.rollouts.rollouts import Rollouts
 
 TOP = 10  # tokens
+# Under the heaviest tail that r can have, one token is this many times the next, or this many times
+# the batch's size, in at most one batch of so many.
+_APART = 300.0
+_TAIL, _SHOWS_A_TAIL = 5.0, 500  # a tail takes r to so many times its mean, in so many tokens
 
 # The doubts of an estimate that are findings, each in the words that an audit puts round it.
 _FRAMES = {
     "negative-kl": "{}. The fields are chosen by --policy and --reference.",
-    "heavy-tail": (
-        "For k3, {}. The usual cause is tokens that the policy rarely draws and the reference "
-        "likes, so that k3 reads low in most batches and spikes in a few. The recommended "
-        "interval allows for them, and the exact KL from logits is free of them."
-    ),
-    "heavy-weights": "Here {}. Save draws from a sampler that is nearer to the policy.",
+    "heavy-tail": "Here {}. The exact KL from logits is free of that.",
     **dict.fromkeys(("ratio-mean", "low-precision", "weight-mean", "unequal-lengths"), "{}."),
 }
 
@@ -71,12 +70,14 @@ def spike(rollouts: Rollouts, counted: Floats, sample: Sample) -> Finding | None
         return None
     k3 = sample.terms.k3
     top, share = largest(k3)
-    few = min(TOP, max(1, k3.size // 100))
-    if k3.size < 20 or share[few - 1] < (0.5 if k3.size >= 200 else 0.9):
+    few = min(TOP - 1, max(1, k3.size // 100))
+    if k3.size < 20:
         return None
-    # Name the tokens that carry half, and any others that stand far above the rest.
-    rest = np.delete(k3, top).sum()
-    top = top[: max(share.searchsorted(0.5) + 1, (k3[top] > rest / 2).sum())]
+    ranked = k3[top]
+    stands_apart = ranked[:few] > _APART * np.minimum(ranked[1 : few + 1], k3.size)
+    if not (ends := np.flatnonzero(stands_apart & (share[:few] >= 0.5))).size:
+        return None
+    top = top[: ends[-1] + 1]
     others = k3.copy()
     others[top] = 0
     return Finding(
@@ -90,10 +91,22 @@ def spike(rollouts: Rollouts, counted: Floats, sample: Sample) -> Finding | None
     )
 
 
-def of_doubts(estimate: Estimate) -> dict[str, Finding]:
+def of_doubts(estimate: Estimate, sample: Sample) -> dict[str, Finding]:
+    """Return the findings among the doubts of the recommended estimate."""
     found = {}
     for code, warning in zip(estimate.codes, estimate.warnings, strict=True):
         if code in _FRAMES:
             message = _FRAMES[code].format(warning)
             found[code] = Finding(code, "T" + message[1:] if message[0] == "t" else message)
+    if "ratio-mean" in found and _is_usual_deficit(sample):
+        del found["ratio-mean"]
     return found
+
+
+def _is_usual_deficit(sample: Sample) -> bool:
+    """Tell whether r's mean is below 1 as it is in healthy data: for a tail not yet reached."""
+    if sample.evidence.sums.ratio.total > 0:
+        return False
+    r = 1 + sample.terms.ratio
+    has_no_tail = r.size >= _SHOWS_A_TAIL and r.max() < _TAIL * r.mean()
+    return sample.evidence.on_policy or not has_no_tail

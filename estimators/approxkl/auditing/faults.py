@@ -28,11 +28,12 @@ class Finding:
         return self.code in FAULTS
 
 
-def distrusted(estimate: Estimate, finding: Finding | None) -> Estimate:
-    """Add a doubt that takes more than an estimate's sums to see."""
-    if finding is None or finding.code in estimate.codes:
+def distrusted(estimate: Estimate, *findings: Finding | None) -> Estimate:
+    """Add the doubts that take more than an estimate's sums to see."""
+    if not (new := [one for one in findings if one and one.code not in estimate.codes]):
         return estimate
-    codes, warnings = (*estimate.codes, finding.code), (*estimate.warnings, finding.message)
+    codes = (*estimate.codes, *(one.code for one in new))
+    warnings = (*estimate.warnings, *(one.message for one in new))
     return replace(estimate, codes=codes, warnings=warnings, reliable=False)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from approxkl._core.arrays import Floats
+from approxkl._core.arrays import Array, Floats
 from approxkl._core.options import Aggregate
 from approxkl.auditing import cautions, faults
 from approxkl.auditing.alignment import misaligned
@@ -14,9 +14,10 @@ from approxkl.auditing.mismatch import Mismatch, mismatch_in
 from approxkl.auditing.placeholders import Placeholder, placeholder_in
 from approxkl.auditing.result import Audit
 from approxkl.auditing.sampler import judged
-from approxkl.catalog.bracket import t_quantile
 from approxkl.catalog.selection import as_estimator
 from approxkl.inference.estimation import measure
+from approxkl.inference.exact import exact_mean
+from approxkl.inference.groups import Labels, numbered
 from approxkl.inference.result import Estimate
 from approxkl.inference.sample import Sample, gather
 from approxkl.rollouts.rollouts import Rollouts, place_of
@@ -28,6 +29,7 @@ def audit(
     aggregate: Aggregate = "token-mean",
     length: float | None = None,
     densities: bool = False,
+    on_policy: bool = False,
 ) -> Audit:
     """Estimate the KL of some rollouts, and look for what could make that estimate wrong.
 
@@ -41,6 +43,8 @@ def audit(
     densities
         Whether the values are log-densities of continuous actions, so that positive ones are no
         fault.
+    on_policy
+        As for `estimate`. Rollouts that say so themselves, as our recordings do, do not need it.
 
     Returns
     -------
@@ -50,19 +54,21 @@ def audit(
     --------
     >>> import approxkl as akl
     >>> found = akl.audit(akl.example_rollouts())
-    >>> any(finding.is_fault for finding in found.findings)
-    False
+    >>> found.findings
+    ()
     """
     if not isinstance(rollouts, Rollouts):
         raise ValueError("audit takes Rollouts: pass read_rollouts(path), or Rollouts(logprob, …)")
     try:
         with np.errstate(all="ignore"):
-            return _audit(rollouts, aggregate, length, densities)
+            return _audit(rollouts, aggregate, length, densities, on_policy or rollouts.on_policy)
     except ValueError as error:
         raise rollouts.origin.error(error) from None
 
 
-def _audit(rollouts: Rollouts, aggregate: str, length: float | None, densities: bool) -> Audit:
+def _audit(
+    rollouts: Rollouts, aggregate: str, length: float | None, densities: bool, on_policy: bool
+) -> Audit:
     _refuse_gaps(rollouts)
     sides, mask = (rollouts.logprob, rollouts.ref_logprob), rollouts.mask
     filler = None if densities else _placeholder(rollouts)
@@ -70,31 +76,34 @@ def _audit(rollouts: Rollouts, aggregate: str, length: float | None, densities: 
     # A sentinel stays in the estimates, but must not set off every other finding.
     marked = cautions.sentinels_in(rollouts) & (~filler.marked if filler else True)
     clean = _without(scored, marked)
-    sampler = judged(rollouts, clean, densities)
+    groups, notes = _groups_of(rollouts)
+    sampler = judged(rollouts, clean, groups, densities, on_policy)
 
     # A sample is several times the size of its file, so each is deleted before the next is made.
     def sample_of(counted: Floats, drawn_by: Floats | None = None) -> Sample:
-        return gather(*sides, counted, rollouts.groups, drawn_by, aggregate, length)
+        return gather(
+            *sides, counted, groups, drawn_by, aggregate, length, on_policy, rollouts.exact_kl
+        )
 
-    auto, k3 = as_estimator("auto"), as_estimator("k3")
+    auto = as_estimator("auto")
     sample = sample_of(mask)
     estimates = {name: measure(sample, as_estimator(name)) for name in ("k1", "k2", "k3")}
-    summary, clean_k3, without = _summary(rollouts, sample), estimates["k3"], ""
+    summary, without = _summary(rollouts, sample), ""
     if clean is not mask:
         del sample
         sample = sample_of(clean)
-        clean_k3, without = measure(sample, k3), cautions.without_them(sample)
+        without = cautions.without_them(sample)
     spike = cautions.spike(rollouts, clean, sample)
     del sample
 
-    recommended = measure(sample_of(scored, sampler.logprob), auto)
-    doubted = cautions.of_doubts(clean_k3)
-    if sampler.logprob is not None:  # stale draws must not make k1 look negative, or r's mean off
-        doubted = {code: doubted[code] for code in doubted.keys() & {"heavy-tail"}}
-        doubted |= cautions.of_doubts(measure(sample_of(clean, sampler.logprob), auto))
+    sample = sample_of(clean, sampler.logprob)
+    best = measure(sample, auto)
+    doubted = cautions.of_doubts(best, sample)
+    del sample
+    recommended = best if clean is scored else measure(sample_of(scored, sampler.logprob), auto)
 
     policy, reference = (side[clean] for side in sides)
-    wrong_kind, notes = faults.not_logprobs(rollouts, policy, reference, densities), sampler.notes
+    wrong_kind = faults.not_logprobs(rollouts, policy, reference, densities)
     if max(policy.max(), reference.max()) > 1e-3 and not (wrong_kind or densities):
         notes += ("some values are positive, which is right for log-densities but not for tokens",)
     del policy, reference
@@ -103,33 +112,44 @@ def _audit(rollouts: Rollouts, aggregate: str, length: float | None, densities: 
     # With these, the two fields are no log-probs of the same tokens, and no interval holds.
     fatal = shifted or wrong_kind or (filled if scored is mask else None)
     off = Mismatch() if fatal or filled else mismatch_in(rollouts, clean, sampler.logprob)
-    mismatch = off.finding()
+    mismatch, sentinel = off.finding(), cautions.sentinel(rollouts, marked, without)
+    off_auto = mismatch if off.reaches_auto else None
     found = [
         faults.padding(rollouts),
         filled,
         shifted,
         wrong_kind or negative,
         None if shifted else sampler.finding,  # a shifted policy is at odds with both
-        mismatch,
+        off_auto,
         spike,
-        cautions.sentinel(rollouts, marked, without),
+        sentinel,
         *sorted(doubted.values(), key=lambda finding: finding.code),
         _not_finite([recommended, *estimates.values()], summary["exact"]),
     ]
     return Audit(
         source=rollouts.origin.path,
         aggregate=aggregate,
-        recommended=distrusted(recommended, fatal or (mismatch if off.reaches_auto else None)),
+        recommended=distrusted(recommended, fatal, sentinel, off_auto),
         estimates={
-            name: distrusted(one, fatal or filled or (mismatch if name in off.means else None))
+            name: distrusted(
+                one, fatal or filled, sentinel, mismatch if name in off.means else None
+            )
             for name, one in estimates.items()
         },
         findings=tuple(filter(None, found)),
         fields=dict(rollouts.origin.used),
-        notes=rollouts.origin.notes + notes,
+        notes=rollouts.origin.notes + sampler.notes + notes,
         gap=sampler.gap,
         **summary,
     )
+
+
+def _groups_of(rollouts: Rollouts) -> tuple[Array, tuple[str, ...]]:
+    """Return the groups, and a note if they were changed."""
+    groups, rows = rollouts.groups, len(rollouts.mask)
+    if groups is None or rows == 1 or numbered([Labels.of(groups, rows)]).any():
+        return groups, ()
+    return np.arange(rows), ("all rows have one prompt, so the intervals are for that prompt only",)
 
 
 def _placeholder(rollouts: Rollouts) -> Placeholder | None:
@@ -147,11 +167,9 @@ def _without(counted: Floats, marked: Floats) -> Floats:
 def _summary(rollouts: Rollouts, sample: Sample) -> dict[str, Any]:
     exact = interval = None
     if rollouts.exact_kl is not None:
-        value, stderr = sample.clusters.mean(rollouts.exact_kl[rollouts.mask].astype(float))
-        exact = float(value), float(stderr)
-        reach = t_quantile(0.95, sample.clusters.count) * stderr if stderr < math.inf else math.inf
-        least = 0.0 if value >= 0 else -math.inf  # what was saved may be no KL
-        interval = max(float(value - reach), least), float(value + reach)
+        values = rollouts.exact_kl[rollouts.mask].astype(float)
+        value, stderr, interval = exact_mean(sample.clusters, values)
+        exact = value, stderr
     return {
         "tokens": sample.size,
         "sequences": sample.clusters.lengths.size,
@@ -159,7 +177,7 @@ def _summary(rollouts: Rollouts, sample: Sample) -> dict[str, Any]:
         "exact": exact,
         "exact_interval": interval,
         "mean_ratio": float(1 + sample.terms.ratio.mean()),
-        "largest_log_ratio": float(-sample.terms.k1.min()),
+        "largest_log_ratio": float(max(-sample.terms.k1.min(), -sample.terms.k1.max(), key=abs)),
         "top_share": float(cautions.largest(sample.terms.k3)[1][-1]),
     }
 

@@ -7,7 +7,7 @@ import numpy as np
 from approxkl._core.arrays import Floats
 from approxkl._core.text import plural
 from approxkl.auditing.faults import ENOUGH, Finding
-from approxkl.rollouts.padding import is_sentinel
+from approxkl.inference.sentinels import is_sentinel
 
 _SHORTEST = 4  # run
 _CHANCE = 1e-3  # of so long a run in the whole batch, if the value were real

@@ -6,13 +6,15 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from approxkl._core.rounding import percent, short, span, with_error
-from approxkl._core.text import aligned, plural, printable, wrapped
+from approxkl._core.text import aligned, listed, plural, printable, wrapped
 from approxkl.auditing.faults import Finding
 from approxkl.auditing.sampler import Gap
 from approxkl.inference.result import Estimate, headline
+from approxkl.rollouts.fields import is_named_as
 from approxkl.rollouts.rollouts import place_of
 
 JSON_VERSION = 1
+GAP = "KL(sampler‖trainer)"
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,7 +30,7 @@ class Audit:
     signs: Mapping[str, tuple[float, float]]  # the shares of negative tokens and sequences
     exact: tuple[float, float] | None  # the saved exact KL on these prefixes, and its error
     mean_ratio: float
-    largest_log_ratio: float
+    largest_log_ratio: float  # in size; it keeps its sign
     top_share: float  # of k3, in the ten largest tokens
     findings: tuple[Finding, ...]
     fields: Mapping[str, str]
@@ -70,7 +72,8 @@ def _describe_audit(audit: Audit) -> str:
     )
     rows = [["", "estimate", "negative tokens", "negative sequences"]]
     for name, one in audit.estimates.items():
-        rows.append([name, with_error(one.value, one.stderr), *map(percent, audit.signs[name])])
+        value = with_error(one.value, one.stderr) + ("" if one.reliable else " ?")
+        rows.append([name, value, *map(percent, audit.signs[name])])
     if audit.exact:
         rows.append(["exact", with_error(*audit.exact), "", ""])
     said = {*other_doubts(audit), *(one.code for one in audit.findings if one.is_fault)}
@@ -85,9 +88,10 @@ def _describe_audit(audit: Audit) -> str:
             f"It is the {audit.aggregate}, in nats. Errors are by {best.unit}, of which there are "
             f"{best.clusters:,}. {best.reason}"
         ),
-        *(["", _describe_gap(audit.gap, said)] if audit.gap else []),
+        *(["", _describe_gap(audit, audit.gap, said)] if audit.gap else []),
         "",
         aligned(rows),
+        *_unreliable_rows(audit),
         f"mean of r {short(audit.mean_ratio, 4)}; largest log-ratio "
         f"{short(audit.largest_log_ratio)}; "
         f"the top 10 tokens carry {percent(audit.top_share)} of k3",
@@ -98,7 +102,7 @@ def _describe_audit(audit: Audit) -> str:
 
 def _leading(audit: Audit) -> list[str]:
     if not (audit.exact and audit.exact_interval and math.isfinite(audit.exact[0])):
-        return [headline(audit.recommended)]
+        return [headline(audit.recommended, GAP if is_of_the_gap(audit) else "KL(q‖p)")]
     low, value, high = span(audit.exact_interval[0], audit.exact[0], audit.exact_interval[1])
     return [
         f"By the saved exact KL, KL(q‖p) is {low} to {high} (95% interval); "
@@ -107,11 +111,27 @@ def _leading(audit: Audit) -> list[str]:
     ]
 
 
-def _describe_gap(gap: Gap, said: set[str]) -> str:
+def _unreliable_rows(audit: Audit) -> list[str]:
+    doubts = [
+        f"{name} ({', '.join(one.codes)})"
+        for name, one in audit.estimates.items()
+        if not one.reliable
+    ]
+    return (
+        [wrapped(f"? marks an error bar that is not reliable: {listed(doubts)}")] if doubts else []
+    )
+
+
+def is_of_the_gap(audit: Audit) -> bool:
+    """Tell whether the file has a sampler and no reference, so that its KL is the gap."""
+    return audit.gap is not None and is_named_as("sampler", audit.fields.get("policy", ""))
+
+
+def _describe_gap(audit: Audit, gap: Gap, said: set[str]) -> str:
     k3 = with_error(gap.k3.value, gap.k3.stderr) + ("" if gap.k3.reliable else " (not reliable)")
     return "\n".join(
         [
-            wrapped(headline(gap.estimate, "KL(sampler‖trainer)")),
+            *([] if is_of_the_gap(audit) else [wrapped(headline(gap.estimate, GAP))]),
             wrapped(
                 f"That is the gap for each token; k3 gives {k3}. The mean weight trainer/sampler "
                 f"is {short(gap.mean_weight, 5)}, and the effective sample size is "

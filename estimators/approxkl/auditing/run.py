@@ -8,10 +8,12 @@ from approxkl._core.rounding import short, span, with_error
 from approxkl._core.text import aligned, listed, plural, wrapped
 from approxkl.auditing.faults import Finding
 from approxkl.auditing.result import (
+    GAP,
     JSON_VERSION,
     Audit,
     finding_lines,
     for_json,
+    is_of_the_gap,
     other_doubts,
     screen,
     sources,
@@ -117,8 +119,9 @@ def _describe_run(run: Run) -> str:
         for index, row in enumerate(steps)
         if index % stride == 0 or row is steps[-1] or row["step"] in onsets
     ]
+    is_gap_only = all(is_of_the_gap(audit) for _, audit in run.steps)
     tables = [_table(list(map(_kl_cells, shown)))]
-    if gaps := [_gap_cells(row) for row in shown if "gap" in row]:
+    if gaps := [_gap_cells(row, is_gap_only) for row in shown if "gap" in row]:
         tables += ["", _table(gaps)]
     units = sorted({audit.recommended.unit for _, audit in run.steps})
     loose = [
@@ -172,10 +175,11 @@ def _kl_cells(row: dict[str, Any]) -> dict[str, str]:
     return cells | {"mean r": short(row["mean_ratio"], 4), "findings": row["findings"]}
 
 
-def _gap_cells(row: dict[str, Any]) -> dict[str, str]:
+def _gap_cells(row: dict[str, Any], is_shown_above: bool) -> dict[str, str]:
     cells = {"step": str(row["step"])}
-    figures = (row[name] for name in ("gap_low", "gap", "gap_high", "gap_reliable"))
-    cells["KL(sampler‖trainer)"], cells["95% interval"] = _with_interval(*figures)
+    if not is_shown_above:
+        figures = (row[name] for name in ("gap_low", "gap", "gap_high", "gap_reliable"))
+        cells[GAP], cells["95% interval"] = _with_interval(*figures)
     cells["mean weight"] = short(row["mean_weight"], 4)
     return cells | {"effective sample size": f"{row['effective_sample_size']:,.0f}"}
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from approxkl._core.arrays import Floats
+from approxkl._core.arrays import Array, Floats
 from approxkl._core.rounding import short
 from approxkl._core.text import plural
 from approxkl.auditing.alignment import misaligned
@@ -39,12 +39,14 @@ class Sampler:
     notes: tuple[str, ...] = ()
 
 
-def judged(rollouts: Rollouts, counted: Floats, densities: bool) -> Sampler:
-    policy, groups, saved = rollouts.logprob, rollouts.groups, rollouts.sampler_logprob
+def judged(
+    rollouts: Rollouts, counted: Floats, groups: Array, densities: bool, on_policy: bool
+) -> Sampler:
+    policy, saved = rollouts.logprob, rollouts.sampler_logprob
     if saved is None:
         is_the_gap = is_named_as("sampler", rollouts.origin.used.get("policy", ""))
         if is_the_gap and is_named_as("policy", rollouts.origin.used.get("reference", "")):
-            return Sampler(gap=_gap(policy, rollouts.ref_logprob, counted, groups))
+            return Sampler(gap=_gap(policy, rollouts.ref_logprob, counted, groups, on_policy))
         return Sampler()
     scored = counted & is_scored(saved) & (densities | (saved < 1))
     if not scored.any():
@@ -55,7 +57,7 @@ def judged(rollouts: Rollouts, counted: Floats, densities: bool) -> Sampler:
         notes = (f"the sampler has no log-prob for {tokens}: they get a weight of 1, and no gap",)
     trainer = rollouts.origin.states.get("old", policy)
     trainer = trainer if np.isfinite(trainer[scored]).all() else policy
-    gap = _gap(saved, trainer, scored, groups)
+    gap = _gap(saved, trainer, scored, groups, on_policy)
     weighing = np.asarray(
         np.where(scored, saved, policy) if (scored != rollouts.mask).any() else saved
     )
@@ -71,8 +73,8 @@ def judged(rollouts: Rollouts, counted: Floats, densities: bool) -> Sampler:
     return Sampler(None, gap, finding, notes)
 
 
-def _gap(sampler: Floats, trainer: Floats, scored: Floats, groups: Floats | None) -> Gap:
-    sample = gather(sampler, trainer, scored, groups)
+def _gap(sampler: Floats, trainer: Floats, scored: Floats, groups: Array, on_policy: bool) -> Gap:
+    sample = gather(sampler, trainer, scored, groups, on_policy=on_policy)
     sums, tokens = sample.evidence.sums, sample.size
     total = tokens - sums.impossible + sums.ratio.total
     squares = total + sums.ratio.total + sums.ratio.squares  # those sums are of weight − 1

@@ -140,6 +140,7 @@ def parser() -> ArgumentParser:
     add(
         "--densities", action="store_true", help="the values are log-densities, and may be positive"
     )
+    add("--on-policy", action="store_true", help="the tokens were drawn exactly as they are scored")
     add("--out", type=Path, metavar="DIR", help="also write tables and figures")
     add("--json", action="store_true", help="print JSON")
     add("--strict", action="store_true", help="exit with 1 if a finding is a fault")

@@ -47,6 +47,7 @@ def audit(options: Namespace) -> int:
             aggregate=options.aggregate,
             length=options.length,
             densities=options.densities,
+            on_policy=options.on_policy,
         )
 
     with reading(options, steps.files_in(paths)[0]) as choices:

@@ -1,6 +1,6 @@
 """How per-token values become one number, and that number's error."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -23,6 +23,7 @@ class Clusters:
     cluster: Floats | None  # each sequence's, numbered from 0; None if each is its own
     unit: str  # what a cluster is: a "draw", a "sequence" or a "group"
     is_sum: bool  # whether the aggregate grows with a sequence's length
+    run: int | None = None  # where no labels were given: the rows in a run, or 1 if none shows
 
     @classmethod
     def of(
@@ -62,6 +63,11 @@ class Clusters:
     def weighs_by_length(self) -> Floats:
         """Tell whether a token counts for less in a longer sequence."""
         return np.asarray(np.ptp(self.scale, axis=-1) > 0)
+
+    def first(self, rows: int) -> "Clusters":
+        """Keep so many rows, each as a cluster of its own."""
+        lengths, scale, share = (one[:rows] for one in (self.lengths, self.scale, self.share))
+        return replace(self, lengths=lengths, scale=scale, share=share, cluster=None)
 
     def of_tokens(self) -> Floats | None:
         """Return each token's cluster, or None if each token is its own."""

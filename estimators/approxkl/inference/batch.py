@@ -1,4 +1,4 @@
-"""The caller's arrays, checked and brought to one shape. No value is looked at."""
+"""The caller's arrays, checked and brought to one shape. No log-prob is looked at."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,7 +6,15 @@ from typing import TypeAlias
 
 import numpy as np
 
-from approxkl._core.arrays import Array, Floats, as_arrays, as_mask, namespace, to_numpy
+from approxkl._core.arrays import (
+    Array,
+    Floats,
+    as_arrays,
+    as_mask,
+    namespace,
+    nan_if_stray,
+    to_numpy,
+)
 
 Reader: TypeAlias = Callable[[Array], Array]
 
@@ -43,11 +51,12 @@ class Batch:
                 raise ValueError(f"logprob has shape {shape} but {name} has shape {its_shape}")
             if not np.array_equal(its_present, present):  # type: ignore[arg-type]
                 raise ValueError(f"the rows of logprob and of {name} differ in their lengths")
+        marks = arrays.pop("mask", (None,))[0]
         joined = dict(zip(arrays, as_arrays(*(one for one, _ in arrays.values())), strict=True))
-        first = joined["logprob"]
+        first = joined["logprob"] = nan_if_stray(joined["logprob"], marks)
         counted = namespace(first).ones_like(first, dtype=bool)
-        for marks in (joined.pop("mask", None), present):
-            counted = counted if marks is None else counted & as_mask(marks, like=first)
+        for one in (marks, present):
+            counted = counted if one is None else counted & as_mask(one, like=first)
         return cls(**joined, counted=counted)
 
     @property
@@ -68,8 +77,8 @@ def has_rows(values: Array) -> bool:
 def padded(name: str, values: Array, read: Reader) -> tuple[Array, Floats | None]:
     """Return an array and, if it was made from rows of unequal lengths, the places they fill."""
     if not has_rows(values):
-        return read(values), None
-    rows = [read(row) for row in values]
+        return _read(name, values, read), None
+    rows = [_read(f"row {index} of {name}", row, read) for index, row in enumerate(values)]
     if odd := [index for index, row in enumerate(rows) if row.ndim != 1]:
         raise ValueError(
             f"each row of {name} must be 1-D, but row {odd[0]} has the shape "
@@ -81,3 +90,10 @@ def padded(name: str, values: Array, read: Reader) -> tuple[Array, Floats | None
     present = place < lengths[:, None]
     index = np.where(present, (lengths.cumsum() - lengths)[:, None] + place, 0)
     return flat[index], None if present.all() else present
+
+
+def _read(name: str, values: Array, read: Reader) -> Array:
+    try:
+        return read(values)
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None

@@ -24,6 +24,8 @@ _IMPOSSIBLE_MEAN = 1e4  # by Markov's inequality, a ratio's mean gets here once 
 # scales the estimate, and half-precision inference alone can put it at 1.002.
 _HARMLESS_DEFICIT, _HARMLESS_EXCESS = 5e-4, 0.01
 _MATERIAL_WEIGHT = 0.05  # the share of the variance that one weight must add, to matter
+_BEYOND_A_TOKEN = 100.0  # nats: a k1 above this shows a tail that no vocabulary bounds
+_MATERIAL_TAIL = 0.2  # the standard errors by which one token must move k1, to matter
 _MILD_WEIGHT = 8.0  # up to here it does not matter, though it is a large share of a small batch
 
 
@@ -45,6 +47,15 @@ def about_the_data(evidence: Evidence) -> Iterator[Doubt]:
         is_grave=False,
     )
     yield left_out(sums.unusable)
+    yield Doubt(
+        "sentinel",
+        sums.sentinels > 0,
+        lambda: (
+            f"a stand-in for a log-prob, such as -9999, counts at "
+            f"{plural(sums.sentinels, 'position')}: score those tokens again, or mask them. If the "
+            "reference truly bans them, the KL is infinite"
+        ),
+    )
     yield Doubt(
         "few-clusters",
         1 < clusters.count < FEW_CLUSTERS,
@@ -74,7 +85,8 @@ def left_out(count: int) -> Doubt:
         count > 0,
         lambda: (
             f"left out {plural(count, 'counted token')} whose log-probs are NaN, +inf, or -inf "
-            "for the side that drew them. The estimate is for the other tokens"
+            "for the side that drew them, or whose mask on a device is neither 0 nor 1. The "
+            "estimate is for the other tokens"
         ),
     )
 
@@ -88,6 +100,22 @@ def not_finite(evidence: Evidence) -> Doubt:
         "not-finite",
         evidence.clusters.count == 1,
         lambda: f"one {unit} says nothing of its own error, so the error is infinite",
+    )
+
+
+def tail_of_k1(evidence: Evidence) -> Doubt:
+    """`auto`'s upper end allows for a heavy tail, but not for one that runs this far."""
+    tail, sums = evidence.tail, evidence.sums
+    pull = tail.largest / sums.tokens * evidence.clusters.tokens_a_unit
+    is_material = (tail.largest > _BEYOND_A_TOKEN) & (pull > _MATERIAL_TAIL * evidence.k1.stderr)
+    return Doubt(
+        "heavy-tail",
+        tail.is_heavy & is_material & (not sums.sentinels),
+        lambda: (
+            f"k1 reaches {short(float(tail.largest))} in a tail so heavy that its variance may be "
+            "infinite. The KL then rests on values that were not drawn, and the upper end may be "
+            "too low"
+        ),
     )
 
 
@@ -116,14 +144,16 @@ def about_the_ratio(evidence: Evidence, relies_on_it: Floats | bool) -> Iterator
 
     def below() -> str:
         first, third = (with_error(float(one.value), float(one.stderr)) for one in (k1, k3))
+        gap = f"{opening()}, not 1, so k1 ({first}) and k3 ({third}) disagree"
+        cause = "the draws miss some of p's mass, through truncation or a tail not yet reached"
+        if evidence.on_policy:
+            return f"{gap}: {cause}. k1 and auto allow for that, and k3 is low"
         return (
-            f"{opening()}, not 1, so k1 ({first}) and k3 ({third}) disagree. That has two "
-            "readings, which these numbers cannot tell apart. If logprob is that of the "
-            "distribution really sampled, the draws miss some of p's mass, through truncation or "
-            "a tail not yet reached: then k1 is right and k3 is low. If the sampler used top-p, "
-            "top-k or a temperature that logprob leaves out, as in TRL, then both are biased, and "
-            "k1 can be far too high. auto's interval holds only on the first reading, and the "
-            "exact KL from logits on both"
+            f"{gap}. That has two readings, which these numbers cannot tell apart. If logprob is "
+            f"that of the distribution really sampled, {cause}: then k1 is right and k3 is low, "
+            "and on_policy=True (or --on-policy) says so. If the sampler used top-p, top-k or a "
+            "temperature that logprob leaves out, as in TRL, then both are biased, and k1 can be "
+            "far too high. The exact KL from logits is right on both"
         )
 
     yield Doubt(

@@ -41,6 +41,7 @@ def estimate(
         Which positions count. The others may hold anything.
     groups
         A label for each row, or its prompt's token ids. Errors are then by group, not by row.
+        Without it, runs of rows that are clearly alike are taken for groups.
     sampler_logprob
         The log-probs of the policy that really drew the tokens, if that was not q.
     aggregate, length
@@ -64,7 +65,7 @@ def estimate(
     >>> real = akl.example_rollouts()
     >>> result = akl.estimate(real.logprob, real.ref_logprob, mask=real.mask, estimator="k1")
     >>> round(result.value, 2), result.unit
-    (0.88, 'sequence')
+    (0.88, 'group')
     """
     chosen = as_estimator(estimator)
     if chosen.reads == "tokens":

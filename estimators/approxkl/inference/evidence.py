@@ -1,5 +1,6 @@
 """What a batch's sums say, once it is settled how they are weighed and clustered."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,7 +10,9 @@ from approxkl._core.arrays import Floats
 from approxkl.catalog import bracket
 from approxkl.catalog.bracket import Bracket, Choice, Mean, Spread
 from approxkl.inference.aggregation import Clusters
+from approxkl.inference.runs import in_runs
 from approxkl.inference.sums import Sums
+from approxkl.inference.upper_tail import UpperTail
 
 # Below this token mean of k3, log r is about 4e-5, as rounding leaves it after a float32 network.
 FLOAT32_NOISE = 1e-9
@@ -33,11 +36,19 @@ class Evidence:
         aggregate: str,
         length: float | None,
         on_policy: bool,
+        others: Sequence[Floats] = (),
     ) -> "Evidence":
-        """Take one batch's sums, on the host, and each row's group as a number."""
+        """Take one batch's sums, on the host, and each row's group as a number.
+
+        Without groups, the rows are grouped by the runs that these sums show, or any `others`.
+        """
         is_kept = sums.rows.tokens > 0
         sums, groups = sums.only(is_kept), None if groups is None else groups[is_kept]
         clusters = Clusters.of(sums.rows.tokens.astype(int), aggregate, length, groups, unit)
+        if groups is None:
+            # k1 sets the upper end and k3 the lower, and near p only k3 tells prompts apart.
+            row_sums = sums.rows.k1, sums.rows.bounded_k3, *(one[is_kept] for one in others)
+            clusters = in_runs(clusters, is_kept, row_sums)
         empty = np.flatnonzero(~is_kept).tolist() if unit == "sequence" else ()
         return cls(sums, clusters, tuple(empty), on_policy)
 
@@ -54,6 +65,10 @@ class Evidence:
     @cached_property
     def k3(self) -> Mean:
         return self.clusters.aggregate(self.sums.rows.k3)
+
+    @cached_property
+    def tail(self) -> UpperTail:
+        return UpperTail.of(self.sums.rows.largest_k1, self.sums.tokens)
 
     @cached_property
     def token_means(self) -> tuple[Floats, Floats]:
@@ -82,6 +97,8 @@ class Evidence:
 
     def bracket(self, confidence: float) -> Bracket:
         found = self._bracket(confidence)
+        unseen = self.tail.unseen_total(confidence) / self.sums.tokens * self.clusters.tokens_a_unit
+        found = replace(found, high=np.maximum(found.high, self.k1.value + unseen))
         if not self.added_by_rounding:
             return found
         # √k3 is about a norm of log r, which rounding raises by at most its own norm.

@@ -47,6 +47,7 @@ def bracketed(evidence: Evidence, confidence: float = 0.95) -> Verdict:
     raised = (
         *doubts.about_the_data(evidence),
         *doubts.about_the_ratio(evidence, relies_on_it=False),
+        doubts.tail_of_k1(evidence),
         doubts.low_precision(evidence),
     )
     verdict = Verdict(**vars(found), coefficient=evidence.choice.coefficient, doubts=raised)
@@ -116,7 +117,7 @@ def _heavy_tail(
     evidence: Evidence, terms: Terms, values: Floats, uses_ratio: Floats, is_fitted: Floats
 ) -> Doubt:
     tail = tails.Tail.of(values)
-    is_heavy = tail.is_heavy
+    is_heavy = tail.is_heavy | doubts.tail_of_k1(evidence).is_raised
     if uses_ratio.any():
         limit = np.where(is_fitted, tails.NO_SKEWNESS, tails.NO_VARIANCE)
         is_heavy = is_heavy | (uses_ratio & (terms.ratio_shape > limit))

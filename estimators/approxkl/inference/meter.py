@@ -70,7 +70,8 @@ class Meter:
 
         The sums are taken on the arrays' own device, with no graph, and nothing is read back. No
         log-prob can raise an error: an empty batch is passed over, and a NaN is left out and
-        reported by `result`. A wrong shape does raise.
+        reported by `result`. A wrong shape does raise, and so does a mask that is not 0 or 1,
+        unless it is on an accelerator: there it is reported like a NaN.
         """
         batch = Batch.of(logprob, ref_logprob, mask, sampler_logprob, _in_place)
         if 0 in batch.counted.shape:

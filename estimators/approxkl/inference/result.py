@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from approxkl._core.rounding import span
 from approxkl._core.text import plural
 from approxkl.catalog.estimator import Estimator
+from approxkl.inference.aggregation import Clusters
 from approxkl.inference.evidence import Evidence
 from approxkl.inference.intervals import Verdict
 
@@ -25,7 +26,7 @@ class Estimate:
     stderr: float  # of the value; `auto`'s interval is not a multiple of it
     interval: tuple[float, float]
     estimator: str  # the one used: never "auto"
-    reason: str  # why that one
+    reason: str  # why that one; and without groups, what was taken for independent
     warnings: tuple[str, ...]
     coefficient: float  # λ; NaN for an estimator that is not −log r + λ(r − 1)
     confidence: float
@@ -64,6 +65,7 @@ def concluded(
             reason += f" {LOOSE_END}"
     elif not estimator.is_blend:
         reason += " The interval is for its own mean, which is the KL only if it is unbiased."
+    reason = f"{reason} {_independence(evidence.clusters)}".strip()
     raised = [doubt for doubt in verdict.doubts if doubt.is_raised]
     return Estimate(
         float(verdict.value),
@@ -78,6 +80,22 @@ def concluded(
         evidence.clusters.unit,
         tuple(doubt.code for doubt in raised),
         bool(verdict.is_reliable),
+    )
+
+
+def _independence(clusters: Clusters) -> str:
+    if clusters.run is None:
+        return ""
+    if clusters.run > 1:
+        return (
+            f"No groups were given, but the rows are alike in runs of {clusters.run}, so each run "
+            "was taken as one independent prompt."
+        )
+    if clusters.unit == "draw":
+        return "Each draw was taken as independent."
+    return (
+        "No groups were given and no runs of rows show, so each row was taken as independent. If "
+        "shuffled rows share prompts, the interval is for these prompts only."
     )
 
 

@@ -73,8 +73,9 @@ def gather(
     aggregate: str = "token-mean",
     length: float | None = None,
     on_policy: bool = True,
+    exact_kl: Floats | None = None,
 ) -> Sample:
-    """Check the arrays, and sum what counts."""
+    """Check the arrays, and sum what counts. An `exact_kl` only helps to find runs of rows."""
     batch = Batch.of(logprob, ref_logprob, mask, sampler_logprob)
     if not batch.counted.any():
         cause = "the mask is all 0" if batch.counted.size else "logprob is empty"
@@ -85,7 +86,13 @@ def gather(
     numbers = None if groups is None else numbered([Labels.of(groups, len(batch.counted))])
     if numbers is not None and (numbers == MISSING).any():
         raise ValueError(f"groups has no label at row {(numbers == MISSING).argmax()}")
-    return Sample(batch, Evidence.of(sums, numbers, batch.unit, aggregate, length, on_policy))
+    others = []
+    if exact_kl is not None and groups is None:
+        others.append(
+            np.where(batch.counted, exact_kl, 0.0).reshape(len(exact_kl), -1).sum(1, float)
+        )
+    evidence = Evidence.of(sums, numbers, batch.unit, aggregate, length, on_policy, others)
+    return Sample(batch, evidence)
 
 
 def _refuse_gaps(batch: Batch) -> None:

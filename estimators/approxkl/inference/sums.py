@@ -15,7 +15,7 @@ from approxkl._core.arrays import Array, Floats, cast, namespace, quiet, to_nump
 from approxkl._core.threads import in_slices
 from approxkl.catalog.bracket import BOUND, LARGEST_LOG_RATIO
 from approxkl.estimators import k3_of
-from approxkl.inference import precision
+from approxkl.inference import precision, sentinels
 from approxkl.inference.batch import Batch
 
 _BLOCK = 1 << 17  # tokens: few enough for the cache, and enough that threads seldom wait for Python
@@ -29,6 +29,7 @@ class Rows(NamedTuple):
     k1: Array
     k3: Array
     bounded_k3: Array
+    largest_k1: Array  # of one token, or 0 if none is positive
     largest_log_weight: Array
 
 
@@ -56,8 +57,8 @@ class Sums:
     ratio: Excess  # of r
     weight: Excess  # of q/sampler
     is_weighted: bool
-    # Only real log-probs have these: counted tokens that p rules out, counted tokens that were
-    # left out as NaN or ±inf, and a `precision.tally` of the policy and then of the reference.
+    # Only real log-probs have these: the counted tokens that p rules out, that were left out as NaN
+    # or ±inf, and that hold a sentinel; then a `precision.tally` of the policy and the reference.
     checks: Array = None
 
     @classmethod
@@ -76,7 +77,11 @@ class Sums:
                 log_ratio, k3, ratio = weight * log_ratio, weight * k3, weight * ratio
                 largest = xp.amax(xp.where(counted, log_weight, -math.inf), -1)
             bounded = _at_most(k3, BOUND)
-            rows = Rows(tokens, -_along(log_ratio), _along(k3), _along(bounded), largest)
+            least = log_ratio[..., 0] if log_ratio.shape[-1] == 1 else xp.amin(log_ratio, -1)
+            largest_k1 = -_at_most(least, 0)
+            rows = Rows(
+                tokens, -_along(log_ratio), _along(k3), _along(bounded), largest_k1, largest
+            )
             products = Products(_dot(log_ratio, log_ratio), -_dot(log_ratio, k3), _dot(k3, k3))
             return cls(rows, products, _excess(ratio), excess, log_weight is not None)
 
@@ -145,9 +150,13 @@ class Sums:
         return 0 if self.checks is None else int(self.checks[1])
 
     @property
+    def sentinels(self) -> int:
+        return 0 if self.checks is None else int(self.checks[2])
+
+    @property
     def roundings(self) -> dict[str, precision.Rounding]:
         """Return the sides whose values went through a 16-bit type."""
-        tallies = () if self.checks is None else self.checks[2:].reshape(2, precision.SIZE)
+        tallies = () if self.checks is None else self.checks[3:].reshape(2, precision.SIZE)
         found = (precision.rounding_of(tallied, float(self.tokens)) for tallied in tallies)
         return {side: one for side, one in zip(("policy", "reference"), found, strict=False) if one}
 
@@ -166,7 +175,7 @@ def _of_block(batch: Batch) -> Sums:
             log_weight = xp.where(is_usable, log_weight, 0.0)
         is_finite = is_usable & (log_ratio > -math.inf)
         sums = Sums.of_ratios(xp.where(is_finite, log_ratio, 0.0), is_usable, log_weight)
-        strays = is_usable ^ is_finite, batch.counted ^ is_usable
+        strays = is_usable ^ is_finite, batch.counted ^ is_usable, _has_sentinel(batch, is_finite)
         checks = [cast(xp.asarray(xp.count_nonzero(one)), dtype) for one in strays]
         for side in (logprob, ref_logprob):
             checks += precision.tally(side, is_finite)
@@ -181,7 +190,17 @@ def _of_finite_block(batch: Batch) -> Sums | None:
     if not np.isfinite(log_ratio.sum()):
         return None
     tallies = [number for side in sides[::-1] for number in precision.tally(side, counted)]
-    return replace(Sums.of_ratios(log_ratio, counted), checks=np.array([0, 0, *tallies], float))
+    checks = 0, 0, np.count_nonzero(_has_sentinel(batch, counted)), *tallies
+    return replace(Sums.of_ratios(log_ratio, counted), checks=np.array(checks, float))
+
+
+def _has_sentinel(batch: Batch, counted: Array) -> Array:
+    xp = namespace(counted)
+    marked = xp.zeros_like(counted)
+    for side in (batch.logprob, batch.ref_logprob, batch.sampler_logprob):
+        if side is not None and not (xp is np and side.min() > sentinels.HIGHEST):
+            marked = marked | (sentinels.is_sentinel(side) & counted)
+    return marked
 
 
 def _summing_type(array: Array) -> Array:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from approxkl._core.arrays import Floats
+from approxkl.inference.sentinels import is_sentinel
 
 _PLAIN = (1.0, 0.0, -1.0, -100.0)
 
@@ -14,11 +15,6 @@ class Padding:
     values: tuple[str, ...]
     positions: int
     sequences: int
-
-
-def is_sentinel(values: Floats) -> Floats:
-    """Tell which values are stand-ins such as −9999 or −1e10: very low, and round."""
-    return np.asarray((values == -100) | ((values <= -999) & (values == np.floor(values))))
 
 
 def is_scored(values: Floats) -> Floats:

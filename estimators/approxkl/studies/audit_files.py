@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from approxkl._core.text import plural
-from approxkl.auditing.result import Audit, other_doubts
+from approxkl.auditing.result import GAP, Audit, is_of_the_gap, other_doubts
 from approxkl.auditing.run import Run
 from approxkl.execution import provenance
 from approxkl.figures.measures import KL_LABEL
@@ -101,11 +101,12 @@ def write_run(out: Path, run: Run) -> None:
     if "exact" in table:
         drawn.append(points(_EXACT, steps, exact=table["exact"]))
     panels = [Panel("the KL", pd.concat(drawn), "step", KL_LABEL, **_LINEAR)]
-    if gaps := [(step, one.gap.estimate) for step, one in run.steps if one.gap]:
+    if gaps := [
+        (step, one.gap.estimate) for step, one in run.steps if one.gap and not is_of_the_gap(one)
+    ]:
         rows = _rows_of([estimate for _, estimate in gaps])
         data = _intervals(_ESTIMATE, pd.Series([step for step, _ in gaps]), rows)
-        label = "KL(sampler‖trainer)"
-        panels.append(Panel("the sampler's gap", data, "step", label, **_LINEAR))
+        panels.append(Panel("the sampler's gap", data, "step", GAP, **_LINEAR))
     for column, (title, label) in _SIGNS.items():
         data, levels = (
             points("", steps, measured=table[column]),
