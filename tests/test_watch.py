@@ -20,7 +20,7 @@ import approxkl as akl
 pytest.importorskip("trl")
 import torch
 import trl
-from trainer import count_passes, load_model, make_trainer, save_model
+from trainer import count_passes, load_model, make_trainer, save_model, save_vision_model
 
 INTERVAL = ["approxkl/kl", "approxkl/low", "approxkl/high"]
 SAMPLED = ["approxkl/k1", "approxkl/k3", "approxkl/mean_ratio"]
@@ -29,6 +29,12 @@ SAMPLED = ["approxkl/k1", "approxkl/k3", "approxkl/mean_ratio"]
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(autouse=True)
+def own_precision(monkeypatch):
+    """transformers 4 hands one trainer's precision to the next, through the environment."""
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no")
 
 
 def logs_of(history):
@@ -55,7 +61,7 @@ def groups_of(rows):
 
 def assert_is_sampled(log, rows):
     q, p, old = ([row[n] for row in rows] for n in ("logprob", "ref_logprob", "sampler_logprob"))
-    best = akl.estimate(q, p, sampler_logprob=old, groups=groups_of(rows))
+    best = akl.estimate(q, p, sampler_logprob=old, groups=groups_of(rows), on_policy=True)
     q, p, old = map(np.concatenate, (q, p, old))
     d, weight = p - q, np.exp(q - old)
     means = [(weight * one).mean() for one in (-d, np.expm1(d) - d, np.exp(d) - 1)]
@@ -247,6 +253,13 @@ def test_a_tools_tokens_do_not_count(cli, model):
     for log, rows in watched(trainer, "dumps"):
         assert_is_exact(log, rows)
     assert_audit_agrees(cli, "dumps", trainer.state.log_history)
+
+
+def test_each_row_is_scored_with_its_own_image(tmp_path):
+    model, parts = save_vision_model(tmp_path / "model")
+    in_pieces = {"max_completion_length": 2**20, "generation_kwargs": {"max_new_tokens": 6}}
+    trainer = make_trainer(model, tmp_path, parts=parts, **in_pieces, top_p=0.8, max_steps=1)
+    assert_is_exact(*watched(trainer)[0])
 
 
 def test_a_large_vocabulary_is_scored_a_few_rows_at_a_time(tmp_path):

@@ -5,10 +5,12 @@ import sys
 from pathlib import Path
 
 import datasets
+import numpy as np
 import tokenizers
 import torch
 import transformers
 import trl
+from PIL import Image
 
 import approxkl as akl
 
@@ -23,19 +25,43 @@ def make_tokenizer(words=WORDS, **options):
     vocabulary = {word: i for i, word in enumerate(words)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="a"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    options["model_input_names"] = ["input_ids", "attention_mask"]
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token="</s>", pad_token="<pad>", **options
     )
 
 
 def save_model(folder, kind="llama", generation=None, **config):
-    make_tokenizer(model_input_names=["input_ids", "attention_mask"]).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, intermediate_size=32, **SHAPE | config)
     model = transformers.AutoModelForCausalLM.from_config(config)
     model.generation_config.update(**generation or {})
     model.save_pretrained(folder)
     return folder
+
+
+def save_vision_model(folder):
+    """Return the folder, and the parts of a trainer whose prompts have an image each."""
+    tokenizer = make_tokenizer([*WORDS, "<image>"], extra_special_tokens={"image_token": "<image>"})
+    images = transformers.CLIPImageProcessor(size={"shortest_edge": 4}, crop_size=4)
+    template = "{% for part in messages[0].content %}{{ part.text or '<image>' }} {% endfor %}"
+    transformers.LlavaProcessor(
+        images, tokenizer, 2, "default", template, num_additional_image_tokens=1
+    ).save_pretrained(folder)
+    text = transformers.LlamaConfig(intermediate_size=32, **SHAPE | {"vocab_size": len(tokenizer)})
+    vision = transformers.CLIPVisionConfig(
+        hidden_size=8, num_hidden_layers=2, num_attention_heads=1, image_size=4, patch_size=2
+    )
+    config = transformers.LlavaConfig(
+        vision_config=vision, text_config=text, image_token_index=len(WORDS)
+    )
+    torch.manual_seed(0)
+    (model := transformers.LlavaForConditionalGeneration(config)).save_pretrained(folder)
+    pixels = np.random.default_rng(0).integers(256, size=(len(PROMPTS), 4, 4, 3), dtype=np.uint8)
+    rows = {"prompt": [[{"role": "user", "content": prompt}] for prompt in PROMPTS]}
+    rows["image"] = [Image.fromarray(one) for one in pixels]
+    return folder, {"initial": model, "train_dataset": datasets.Dataset.from_dict(rows)}
 
 
 def load_model(folder):
