@@ -20,7 +20,7 @@ import approxkl as akl
 pytest.importorskip("trl")
 import torch
 import trl
-from trainer import count_passes, load_model, make_trainer, save_model, save_vision_model
+from trainer import WORDS, count_passes, load_model, make_trainer, save_model, save_vision_model
 
 INTERVAL = ["approxkl/kl", "approxkl/low", "approxkl/high"]
 SAMPLED = ["approxkl/k1", "approxkl/k3", "approxkl/mean_ratio"]
@@ -155,6 +155,13 @@ def test_any_other_sampler_gets_the_exact_kl(model, tmp_path, name):
         assert_is_exact(log, rows)
 
 
+def test_a_temperature_that_changes_during_the_run_gets_the_exact_kl(model, tmp_path):
+    akl.watch(trainer := make_trainer(model, tmp_path, max_steps=1))
+    trainer.temperature = 0.6
+    trainer.train()
+    assert_is_exact(logs_of(trainer.state.log_history)[1], trainer.seen)
+
+
 NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
 MODELS = {
     "its own min-p": {"generation": {"do_sample": True, "min_p": 0.3}},
@@ -257,8 +264,9 @@ def test_a_tools_tokens_do_not_count(cli, model):
 
 def test_each_row_is_scored_with_its_own_image(tmp_path):
     model, parts = save_vision_model(tmp_path / "model")
-    in_pieces = {"max_completion_length": 2**20, "generation_kwargs": {"max_new_tokens": 6}}
-    trainer = make_trainer(model, tmp_path, parts=parts, **in_pieces, top_p=0.8, max_steps=1)
+    no_new_image = {"max_new_tokens": 6, "suppress_tokens": [len(WORDS)]}
+    in_pieces = {"max_completion_length": 2**20, "generation_kwargs": no_new_image}
+    trainer = make_trainer(model, tmp_path, parts=parts, **in_pieces, max_steps=1)
     assert_is_exact(*watched(trainer)[0])
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -52,7 +52,10 @@ def exact_kl(
     rows = max(1, _MOST_LOGITS // (longest * base.config.get_text_config().vocab_size))
     extra = {name: value for name, value in extra.items() if not name.startswith("compute_")}
     score = getattr(trainer, "_full_logits_logps", score)  # TRL 1.14's way round Liger
-    with torch.no_grad(), _in_eval_mode(trainer), _same_random_state(trainer):
+    fork = torch.random.fork_rng(
+        _accelerators(trainer), device_type=trainer.accelerator.device.type
+    )
+    with torch.no_grad(), _in_eval_mode(trainer), fork:
         score(both_models, ids, attended, width, **extra | {"batch_size": rows})
     return torch.cat(pieces)
 
@@ -82,16 +85,6 @@ def _in_eval_mode(trainer: Any) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
-
-
-def _same_random_state(trainer: Any) -> AbstractContextManager[None]:
-    import torch
-
-    devices = _accelerators(trainer)
-    fork: AbstractContextManager[None] = torch.random.fork_rng(
-        devices, device_type=trainer.accelerator.device.type
-    )
-    return fork
 
 
 def random_state(trainer: Any) -> list[bytes]:

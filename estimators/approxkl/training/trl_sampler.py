@@ -48,13 +48,15 @@ _UNSET = {"do_sample": False, "top_k": 50, "temperature": 1.0}  # what transform
 
 
 def departures(trainer: Any, temperature: float) -> Iterator[str]:
-    """Yield each reason why the draws may not be from the scored policy at this temperature."""
+    """Yield each reason to doubt the draws of a trainer that started at this temperature."""
     from transformers import GenerationMixin
     from trl import GRPOTrainer
 
     for name in _OPTIONS:
         if getattr(trainer, name, None):
             yield f"{name} is set"
+    if trainer.temperature != temperature:  # which only some releases then use for scoring
+        yield "the temperature has changed"
     for name in (*_GENERATION, SCORE):
         is_patched = name in _GENERATION and name in vars(trainer)
         if is_patched or getattr(type(trainer), name) is not getattr(GRPOTrainer, name):

@@ -93,7 +93,7 @@ class _Watcher:
         from torch.utils.weak import WeakTensorKeyDictionary
 
         self.trainer, self.dump = trainer, dump
-        self.temperature = trainer.temperature  # newer releases go on scoring at this one
+        self.temperature = trainer.temperature
         self.has_dropout = self.needs_logits = False  # once true they stay so, as draws are reused
         self.calls: list[_Call] | None = None  # a list only while a loss is being computed
         # By mode and slot. A second pass over a batch takes the first's slot: it has no new draws.
