@@ -213,7 +213,12 @@ def test_auto():
 
 def test_language_model():
     table = claims(
-        "language-model", "k1 comes closest", "0.863 nats", "about twice", "loses a fifth"
+        "language-model",
+        "k1 comes closest",
+        "0.863 nats",
+        "about twice",
+        "loses a fifth",
+        "under half of k3's",
     )
     whole = table[table.batch == "whole file"].set_index("estimator")
     share = whole["mean"] / whole.true_kl
@@ -223,6 +228,7 @@ def test_language_model():
         index="sequences", columns="estimator", values="rmse"
     )
     assert every(rmse.k1 < rmse[["k2", "k3", "clamped k3"]].min(axis=1))
+    assert every(rmse[["k1", "auto"]].max(axis=1) < rmse.k3 / 2)
 
 
 def test_gradients():
@@ -272,7 +278,8 @@ def test_grpo():
     )
     final = table[table.batches == 800].assign(ratio=lambda rows: rows.kl / rows.optimal_kl)
     factor = np.fmax(final.ratio, 1 / final.ratio).groupby([final.normalise, final.penalty]).max()
-    assert set(factor[True].index[factor[True] < 2]) == {"k1-reward"}
+    # Its factor is about 2, with an error of a tenth of that, and the others' are over 15.
+    assert set(factor[True].index[factor[True] < 5]) == {"k1-reward"}
     assert set(factor[False].index[factor[False] < 1.25]) == {
         "k1-reward",
         "k2-loss",

@@ -312,7 +312,7 @@ def test_the_scoreboard_shows_ties_and_ranks_only_what_it_can_trust():
         "lowest": (1.0, 9, 9, False),
         "within 5%": (1.04, 9, 9, True),
         "beyond 5%": (1.06, 9, 9, True),
-        "within its error": (nan, 1.15, 0.1, True),
+        "shown to be within 5%": (nan, 1.02, 0.01, True),
         "beyond its error": (nan, 1.15, 0.05, True),
         "unreliable": (nan, 0.1, 0.001, False),
         "shaky": (nan, 0.1, 0.05, True),
@@ -322,7 +322,7 @@ def test_the_scoreboard_shows_ties_and_ranks_only_what_it_can_trust():
     table = table.assign(estimator=list(rows), pair="a", samples=4, true_kl=0.5)
     ranked = scored(Results.of(table, [Grid("a")], {}, 0).table)
     texts = (ranked["text"] + np.where(ranked["is_best"], "*", "")).tolist()
-    assert texts == ["2*", "2.1*", "2.1", "≈2.3*", "≈2.3", "≈0.2†", "≈0.2†", "∞"]
+    assert texts == ["2*", "2.1*", "2.1", "≈2*", "≈2.3", "≈0.2†", "≈0.2†", "∞"]
 
 
 def test_findings_cover_facets_that_are_not_drawn():

@@ -62,7 +62,7 @@ def best(results: Results) -> Presentation:
         order = pd.factorize(rows["estimator"])[0]  # so that the legend has the usual one
         rows = rows.iloc[np.argsort(order, kind="stable")]
         unsettled = rows[rows["is_undecided"]].drop_duplicates(["point", "samples"])
-        unsettled = unsettled.assign(estimator=UNDECIDED, score=np.nan)
+        unsettled = unsettled.assign(estimator=UNDECIDED, score=unsettled["least"], is_exact=False)
         if len(rows := pd.concat([rows[rows["is_best"]], unsettled])):
             exact, value = (rows["score"].where(rows["is_exact"] == side) for side in (True, False))
             sizes = rows["samples"]

@@ -113,12 +113,11 @@ def _lowest(rows: pd.DataFrame) -> str:
     if len(rows) < 2:
         return ""
     rows = by_rmse(rows, rows["true_kl"], ("sequences",))
-    if not (
-        who := standings(rows, ["sequences"], "the lowest error from sampled tokens alone", "")
-    ):
+    if not (who := standings(rows, ["sequences"], "the lowest error", "size")):
         return ""
     return (
-        f"{who} In batches of {rows['sequences'].iloc[0]:,} sequences, it is "
+        f"{who} From the sampled tokens alone, in batches of {rows['sequences'].iloc[0]:,} "
+        "sequences, it is "
         f"{number(100 * rows['least'].iloc[0], 2)}% of the KL."
     )
 

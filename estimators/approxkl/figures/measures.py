@@ -74,7 +74,14 @@ def is_trusted(rows: pd.DataFrame, column: str) -> pd.Series:
     if measure_of(column).is_sturdy or column.startswith("exact_") or "reliable" not in rows:
         return pd.Series(True, rows.index)
     columns = ["reliable", *["baseline_reliable"] * (column == "mse_ratio")]
-    return (rows.filter(columns).astype(float) != 0).all(axis=1)
+    is_reliable = (rows.filter(columns).astype(float) != 0).all(axis=1)
+    if column not in ("rmse", "mse_ratio", "rmse_over_best") or not {"rmse", "rmse_se"} <= set(
+        rows
+    ):
+        return is_reliable
+    # An RMSE that is far less certain than so many batches should leave it rests on a few of them.
+    most = np.fmax(0.2, 1.5 / np.sqrt(rows.get("replicates", np.nan)))
+    return is_reliable & ~(rows["rmse_se"] > most * rows["rmse"])
 
 
 def with_baseline(table: pd.DataFrame, is_baseline: pd.Series, cell: list[str]) -> pd.DataFrame:

@@ -11,7 +11,7 @@ import pandas as pd
 from approxkl._core.storage import checksum
 from approxkl.figures.grids import plain
 from approxkl.figures.measures import is_trusted, measure_of, usable_kl
-from approxkl.figures.ranking import UNDECIDED_ROWS, ranked
+from approxkl.figures.ranking import PAIRED, UNDECIDED_ROWS, ranked
 from approxkl.report.files import Presentation
 from approxkl.report.numbers import Number, measurement, number, share
 from approxkl.report.tables import BOLD, Sheet
@@ -112,6 +112,8 @@ class Pivot:
             if not is_measured.all():
                 method = "Values with ± are measured, and the others are exact."
             method = f"{method} {sample}".strip()
+            if self.column == "rmse" and self.best:
+                notes.append(PAIRED)
         caption = " ".join([caption, method, *notes])
         sheet = Sheet(caption, sheet.header, sheet.rows, sheet.keys, sheet.bold)
         return Presentation(headline=[sheet], numbers=numbers)

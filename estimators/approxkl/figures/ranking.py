@@ -7,14 +7,15 @@ import pandas as pd
 from scipy import special
 
 from approxkl._core.text import listed, plural
+from approxkl.figures.measures import is_trusted
 from approxkl.report.numbers import extent
 
 WIN, LOSS, TIE, UNDECIDED = "win", "loss", "tie", "undecided"
 TIES = "A tie is shown to be within 5%."
+PAIRED = "Measured RMSEs are compared on the same batches, so their shared luck cancels."
 UNDECIDED_ROWS = "A row with none is undecided."  # follows what says how the best is marked
 _MARGIN = 0.05
 _ROUNDING = 1e-12  # of a contest's largest score: estimators without error differ by this much
-_SHAKY = 0.2  # a measured RMSE that is less certain than this rests on a handful of batches
 
 
 def verdicts(score: pd.Series, rival: Any, error: Any = 0.0) -> pd.Series:
@@ -33,8 +34,9 @@ def verdicts(score: pd.Series, rival: Any, error: Any = 0.0) -> pd.Series:
 
 
 def by_ratio(ratio: pd.Series, relative_error: pd.Series, rows: pd.DataFrame) -> pd.Series:
-    """Compare RMSEs by their ratio on the same batches, in a way that swapping them mirrors."""
-    return verdicts(ratio, 1.0, (relative_error * np.sqrt(ratio) * _few(rows)).mask(ratio == 0, 0))
+    """Compare RMSEs by their ratio, in a way that swapping them mirrors."""
+    error = relative_error * np.sqrt(ratio) * _few(rows)
+    return verdicts(ratio, 1.0, error.mask(ratio.isin([0, np.inf]) | (relative_error == 0), 0))
 
 
 def _few(rows: pd.DataFrame) -> Any:
@@ -56,16 +58,22 @@ def against(
         return column.where(is_rival).groupby(contest).transform("first")
 
     score, error = rows["score"], rows["score_se"].fillna(0)
-    error = np.hypot(error, rivals(error))
-    found = verdicts(score, rivals(score), (error * _few(rows)).mask(np.isinf(score), 0))
-    if is_rmse and {"rmse_over_best", "rmse_over_best_se", "reliable"} <= set(rows):
+    if not is_rmse:
+        error = np.hypot(error, rivals(error)).mask(np.isinf(score), 0)
+        return verdicts(score, rivals(score), error).mask(is_rival, TIE)
+    ratio, spread = (
+        (score / rivals(score)).mask(score == rivals(score), 1),
+        (error / score).fillna(0),
+    )
+    spread = np.hypot(spread, rivals(spread))
+    if {"rmse_over_best", "rmse_over_best_se", "reliable"} <= set(rows):
         over = rows["rmse_over_best"].where(rows["reliable"].astype(bool) & np.isfinite(score))
-        best, spread = rows["rmse"] / over, rows["rmse_over_best_se"] / over
+        best, paired = rows["rmse"] / over, rows["rmse_over_best_se"] / over
         # Each is paired with the same best, so their ratio's error is at most the sum of theirs.
-        spread = spread + rivals(spread)
-        is_paired = np.isclose(best, rivals(best), atol=0) & (spread * score < error)
-        found = found.mask(is_paired, by_ratio(over / rivals(over), spread, rows))
-    return found.mask(is_rival, TIE)
+        paired = paired + rivals(paired)
+        is_paired = np.isclose(best, rivals(best), atol=0) & (paired < spread)
+        ratio, spread = ratio.mask(is_paired, over / rivals(over)), spread.mask(is_paired, paired)
+    return by_ratio(ratio, spread, rows).mask(is_rival, TIE)
 
 
 def ranked(rows: pd.DataFrame, contest: Any, is_rmse: bool = False) -> pd.DataFrame:
@@ -96,15 +104,17 @@ def by_rmse(
     exact = rows.get("exact_rmse", pd.Series(np.nan, rows.index))
     score = exact.fillna(rows["rmse"]) / per
     error = (rows["rmse_se"] / per).where(exact.isna(), 0.0)
-    is_trusted = exact.notna() | (rows["reliable"] & (error <= _SHAKY * score))
-    rows = rows.assign(score=score.where(is_trusted), score_se=error)
+    trusted = exact.notna() | is_trusted(rows, "rmse")
+    rows = rows.assign(score=score.where(trusted), score_se=error)
     return ranked(rows, [rows[key] for key in cell], is_rmse=True).assign(
-        score=score, is_exact=exact.notna(), is_trusted=is_trusted
+        score=score, is_exact=exact.notna(), is_trusted=trusted
     )
 
 
 def standings(rows: pd.DataFrame, contest: list[str], what: str, unit: str) -> str:
     """Say, of `ranked` rows, who wins how many contests, and how many are tied or undecided."""
+    if "is_trusted" in rows and (rows["score"].notna() & ~rows["is_trusted"]).any():
+        what += " that can be trusted"
     winners = rows[rows["is_best"]].groupby(contest)
     teams, kls = winners["estimator"].agg(tuple), winners["true_kl"].first()
     open_ones = rows[rows["is_undecided"]].groupby(contest)["estimator"].agg(tuple)

@@ -6,7 +6,7 @@ import pandas as pd
 from approxkl._core.text import listed, plural
 from approxkl.figures.measures import RELATIVE_RMSE, usable_kl
 from approxkl.figures.pivots import name_of, unused
-from approxkl.figures.ranking import TIES, UNDECIDED_ROWS, by_rmse, ranked
+from approxkl.figures.ranking import PAIRED, TIES, UNDECIDED_ROWS, by_rmse, ranked
 from approxkl.figures.results import Results
 from approxkl.report.charts import Panel, points
 from approxkl.report.files import Presentation
@@ -15,7 +15,7 @@ from approxkl.report.tables import BOLD, Sheet
 
 _DARKEST = 30  # the multiple of the lowest RMSE at which the shading stops
 _MARKS = {
-    "≈": "≈ marks a measured figure; the others are exact.",
+    "≈": f"≈ marks a measured figure; the others are exact. {PAIRED}",
     "†": "† marks one whose error cannot be trusted, which is not ranked.",
     "‡": "‡ marks a pair whose tail the draws did not reach, so measured figures may be too low.",
 }

@@ -5,6 +5,8 @@ Its digits vary with the CPU, so it must not pass for a bias or an error, nor de
 
 import math
 
+import numpy as np
+
 from approxkl.execution.jobs import Row
 
 _OF_A_MEAN = 1e-11  # a sum over many outcomes keeps about this share of the KL
@@ -22,13 +24,14 @@ def without_residues(row: Row) -> Row:
     return row | {"rmse_se": 0.0} if row.get("rmse") == 0 else row
 
 
+@np.errstate(all="ignore")
 def without_residue_ratios(rows: list[Row], baseline: Row) -> list[Row]:
     """Take no ratio of residues: an estimator that has no error has 0 or ∞ times another's."""
 
     def mended(row: Row) -> Row:
         if row["rmse"] and baseline["rmse"]:
             return row
-        ratio = math.inf * row["rmse"] if baseline["rmse"] == 0 else 0 * baseline["rmse"]
-        return row | {"mse_ratio": ratio, "mse_ratio_se": 0 * ratio}
+        ratio = np.divide(row["rmse"], baseline["rmse"])
+        return row | {"mse_ratio": ratio, "mse_ratio_se": 0.0 if ratio == 0 else math.nan}
 
     return list(map(mended, rows))
