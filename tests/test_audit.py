@@ -238,3 +238,18 @@ def test_the_report_flags_an_estimate_whose_weights_have_a_heavy_tail(cli):
     assert status == 0 and "the weights have a heavy tail" in printed
     table = pd.read_csv("report/audit/table.csv").set_index("estimator")
     assert table["reliable"].to_dict() == {"k1": True, "k2": True, "k3": True, "auto": False}
+
+
+def test_two_files_of_one_step_are_told_apart_in_the_table(cli):
+    for seed in (1, 2):
+        np.savez(
+            f"step_1_seed{seed}.npz", logprob=Q[:16], ref_logprob=P[:16] / seed, mask=MASK[:16]
+        )
+    printed = cli("audit", ".", "--out", "out")[1]
+    sources = pd.read_csv("out/audit/table.csv")["source"].tolist()
+    assert sources == ["step_1_seed1.npz", "step_1_seed2.npz"] and f"  {sources[1]}  " in printed
+
+
+@pytest.mark.parametrize("shift", [3, 8, 30])
+def test_a_far_pair_has_no_finding_though_its_mean_of_r_is_low(shift):
+    assert not findings(*drawn(akl.Normal(0, 1), akl.Normal(shift, 1), (64, 64)))

@@ -27,7 +27,7 @@ def mine(logprob, ref_logprob):
             pathlib.Path("hanging").write_text(str(os.getpid()))
             while os.path.exists("hang"):
                 time.sleep(0.05)
-    return SCALE * (logprob - ref_logprob)
+    return SCALE * (logprob - ref_logprob) + float(pathlib.Path("offset.txt").read_text())
 """
 RUN = ["run", "long.toml", "--estimator", "mine.py:mine"]
 SAVING_OFTEN = """
@@ -68,6 +68,7 @@ def wait_for(condition):
 def prepare():
     for name, text in {"long.toml": LONG, "mine.py": MINE, "tuning.py": "SCALE = 1.0"}.items():
         Path(name).write_text(text)
+    Path("offset.txt").write_text("0")
 
 
 @pytest.fixture(scope="module")
@@ -116,6 +117,7 @@ def test_an_interrupted_run_resumes_and_writes_the_same_bytes(uninterrupted, pre
         ("long.toml", "title", "seed = 1\ntitle"),
         ("mine.py", "SCALE * ", "SCALE / "),
         ("tuning.py", "1.0", "2.0"),
+        ("offset.txt", "0", "1"),
     ],
 )
 def test_nothing_is_reused_after_a_change(uninterrupted, prepared, name, old, new):

@@ -116,3 +116,18 @@ def test_no_logits_are_built_for_the_prompt(cli):
     with torch.nn.modules.module.register_module_forward_hook(note):
         assert record(cli, "--max-tokens", 1)[0] == 0
     assert set(widths) == {1}
+
+
+def test_a_file_that_appears_during_a_recording_is_kept_and_so_is_the_recording(cli, monkeypatch):
+    make_model("q", 0), make_model("p", 1)
+    write = np.savez_compressed
+
+    def meanwhile(*arguments, **arrays):
+        Path("a.npz").write_text("mine")
+        write(*arguments, **arrays)
+
+    monkeypatch.setattr(np, "savez_compressed", meanwhile)
+    status, _, error = record(cli)
+    [aside] = Path().glob("a.*.npz")
+    assert status == 2 and aside.name in error and Path("a.npz").read_text() == "mine"
+    assert akl.read_rollouts(aside).mask.any()

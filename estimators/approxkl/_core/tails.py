@@ -9,6 +9,7 @@ from approxkl._core.arrays import Floats
 
 NO_VARIANCE = 1 / 2  # a Pareto tail of this shape or more has no variance
 NO_SKEWNESS = 1 / 3  # nor, from here, the third moment that makes a mean near normal
+_ROUNDING = 1e-9  # the relative difference within which two values are one
 
 
 def pareto_k(values: Floats) -> Floats:
@@ -28,7 +29,10 @@ def _pareto_k_in_place(values: Floats) -> Floats:
         return np.full(values.shape[:-1], math.nan)
     values.partition(-length - 1, axis=-1)
     tail = np.sort(values[..., -length - 1 :], axis=-1)
-    excess = tail[..., 1:] - tail[..., :1]
+    is_tied = np.diff(tail, axis=-1) <= _ROUNDING * np.abs(
+        tail[..., -1:]
+    )  # or apart only by rounding
+    excess = np.where(is_tied, 0, np.diff(tail, axis=-1)).cumsum(axis=-1)
     points = 30 + int(math.sqrt(length))
     spread = 1 - np.sqrt(points / (np.arange(points) + 0.5))
     quartile = excess[..., int(length / 4 + 0.5) - 1, None]
@@ -38,7 +42,7 @@ def _pareto_k_in_place(values: Floats) -> Floats:
     weight = np.exp(likelihood - likelihood.max(axis=-1, keepdims=True))
     best = (weight * rate).sum(axis=-1, keepdims=True) / weight.sum(axis=-1, keepdims=True)
     shape = np.log1p(-best * excess).mean(axis=-1)
-    distinct = np.count_nonzero(np.diff(tail, axis=-1), axis=-1)
+    distinct = np.count_nonzero(~is_tied, axis=-1)
     return np.where(distinct >= 5, (length * shape + 5) / (length + 10), math.nan)
 
 
@@ -60,7 +64,7 @@ def hill_bound(values: Floats, length: int, floor: float) -> Floats:
     spacings = -np.diff(np.log(top + floor), axis=-1)
     bounds = (ranks * spacings).cumsum(axis=-1) / special.gammainccinv(ranks, 0.05)
     # A largest value that came twice is an outcome, and no tail.
-    is_tail = (top[..., 1:] > 0) & (spacings[..., :1] > 0)
+    is_tail = (top[..., 1:] > 0) & (spacings[..., :1] > _ROUNDING)
     return np.asarray(np.max(bounds, axis=-1, where=is_tail, initial=0))
 
 

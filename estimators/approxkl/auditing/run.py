@@ -61,9 +61,11 @@ class Run:
         return [line for code, line in first.items() if code not in self.first_seen]
 
     def rows(self) -> list[dict[str, Any]]:
+        has_twins = len({step for step, _ in self.steps}) < len(self.steps)
         return [
             {
                 "step": step,
+                **({"source": audit.source} if has_twins else {}),
                 "tokens": audit.tokens,
                 "low": audit.recommended.interval[0],
                 "high": audit.recommended.interval[1],
@@ -165,8 +167,12 @@ def _with_interval(low: float, value: float, high: float, is_reliable: bool) -> 
     return [best, f"{lowest} to {highest}" + ("" if is_reliable else " ?")]
 
 
+def _place_cells(row: dict[str, Any]) -> dict[str, str]:
+    return {name: str(row[name]) for name in ("step", "source") if name in row}
+
+
 def _kl_cells(row: dict[str, Any]) -> dict[str, str]:
-    cells = {"step": str(row["step"])}
+    cells = _place_cells(row)
     if "exact" in row:
         cells["exact"] = with_error(row["exact"], row["exact_se"])
     figures = (row[name] for name in ("low", "value", "high", "reliable"))
@@ -176,7 +182,7 @@ def _kl_cells(row: dict[str, Any]) -> dict[str, str]:
 
 
 def _gap_cells(row: dict[str, Any], is_shown_above: bool) -> dict[str, str]:
-    cells = {"step": str(row["step"])}
+    cells = _place_cells(row)
     if not is_shown_above:
         figures = (row[name] for name in ("gap_low", "gap", "gap_high", "gap_reliable"))
         cells[GAP], cells["95% interval"] = _with_interval(*figures)

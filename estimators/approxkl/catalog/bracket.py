@@ -63,9 +63,10 @@ class Spread:
 
     def at(self, share: Floats) -> Floats:
         rest = 1 - share
-        return np.asarray(
-            rest**2 * self.k1 + 2 * rest * share * self.both + share**2 * self.k3
-        ).clip(0)
+        apart = rest**2 * self.k1 + share**2 * self.k3
+        variance = apart + 2 * rest * share * self.both
+        # With two outcomes, the best blend has no variance: what is left of it is rounding.
+        return np.where(variance < 1e-10 * apart, 0.0, variance)
 
     @property
     def of_gap(self) -> Floats:

@@ -33,7 +33,7 @@ def assemble(table: Table, origin: Origin, group_size: int | None) -> Rollouts:
         check_size("padded to its longest sequence, it", rows * int(lengths.max()))
     elif "group" not in table:
         origin = origin.noting(
-            "no field says which sequence a token is in, so tokens are taken as independent"
+            "no field says which sequence a token is in, so each is taken as a draw"
         )
     groups = labels_of(_by_prompt(table["group"])) if "group" in table else None
     if group_size is not None:

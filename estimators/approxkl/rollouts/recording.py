@@ -99,6 +99,10 @@ def record(
 def save(arrays: dict[str, Any], path: Path) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".approxkl-") as folder:
         np.savez_compressed(Path(folder, "new.npz"), **arrays, approxkl_format=FORMAT_VERSION)
+        if os.path.lexists(path):  # it was free when the work began
+            aside = path.with_stem(f"{path.stem}{Path(folder).name}")
+            os.replace(Path(folder, "new.npz"), aside)
+            raise ValueError(f"{path} has appeared meanwhile, so this was saved as {aside}")
         os.replace(Path(folder, "new.npz"), path)
 
 

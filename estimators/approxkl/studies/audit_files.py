@@ -26,7 +26,7 @@ _ESTIMATE, _EXACT = "auto", "the saved exact KL"
 _LINEAR: dict[str, Any] = {"xscale": "linear", "yscale": "linear"}
 _SIGNS = {
     "mean_ratio": ("are the draws q's?", "mean of r"),
-    "largest_log_ratio": ("is there a spike?", "largest log r"),
+    "largest_log_ratio": ("is there a spike?", "largest |log r|"),
     "top_share": ("do a few tokens carry k3?", "top 10's share"),
 }
 
@@ -109,7 +109,7 @@ def write_run(out: Path, run: Run) -> None:
         panels.append(Panel("the sampler's gap", data, "step", GAP, **_LINEAR))
     for column, (title, label) in _SIGNS.items():
         data, levels = (
-            points("", steps, measured=table[column]),
+            points("", steps, measured=table[column].abs()),
             {"": 1} if column == "mean_ratio" else {},
         )
         panels.append(Panel(title, data, "step", label, xscale="linear", levels=levels))

@@ -16,6 +16,7 @@ import numpy as np
 import pandas as pd
 
 from approxkl._core.storage import checksum
+from approxkl.catalog.probes import WIDE
 from approxkl.catalog.selection import Chosen
 from approxkl.execution import checkpoint, jobs, provenance
 from approxkl.report import folder
@@ -124,6 +125,12 @@ class Plan:
             return None
         sources = [
             checksum(Path(module.__file__ or "").read_bytes()) for module in self.added.modules
+        ]
+        # A function may also read data of its own, which shows in its values.
+        sources += [
+            checksum(one.values(WIDE if one.per_batch else WIDE.map(np.ravel)).tobytes())
+            for one in self.lineup.estimators.values()
+            if one.reads == "log-probs" and not one.is_random
         ]
         # Mending the prose must not cost the draws.
         about = self.about | {"config": self.about["config"] | {"report": None}}

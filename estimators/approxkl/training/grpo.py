@@ -61,6 +61,9 @@ class Trainer:
             # A policy that has diverged stays NaN, whatever is drawn for it.
             counts = rng.multinomial(self.group_size, np.nan_to_num(np.exp(logprobs)))
             logprobs = self.update(task, beta, logprobs, counts / self.group_size)
+            # Training can be chaotic, so the last digits, which vary with the CPU, must not stay.
+            grid = self.learning_rate * 2**-20
+            logprobs = log_softmax(np.round(logprobs / grid) * grid)
             yield logprobs
 
     @np.errstate(all="ignore")
