@@ -5,6 +5,7 @@ random-effects model, and the likeliest is taken if it clearly beats independent
 taken by mistake cost some width. Runs that are missed would cost coverage.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -34,7 +35,7 @@ def in_runs(clusters: Clusters, is_kept: Floats, row_sums: Sequence[Floats]) -> 
     # An empty row may be padding, or a masked completion that still has its place in a run.
     layouts = {clusters.count: np.arange(clusters.count), is_kept.size: np.flatnonzero(is_kept)}
     support = {
-        (run, rows): _likelihood_ratio(scores, _numbered(places[:_ENOUGH], run))
+        (run, rows): _likelihood_ratio(scores, places[:_ENOUGH] // run)
         - _UNUSUAL * ((rows % run > 0) + (rows < _USUAL_RUNS * run))
         for rows, places in layouts.items()
         for run in range(2, min(rows // _FEWEST, _LONGEST) + 1)
@@ -45,7 +46,8 @@ def in_runs(clusters: Clusters, is_kept: Floats, row_sums: Sequence[Floats]) -> 
     run, rows = max(support, key=support.__getitem__)
     if rows >= 2 * _USUAL_RUNS * run and _cuts_runs(scores, layouts[rows][:_ENOUGH] // run):
         run *= 2  # a coarser grid cuts fewer
-    return replace(clusters, cluster=_numbered(layouts[rows], run), unit="group", run=run)
+    cluster = np.unique(layouts[rows] // run, return_inverse=True)[1]
+    return replace(clusters, cluster=cluster, unit="group", run=run)
 
 
 def _cuts_runs(scores: list[Floats], blocks: Floats) -> bool:
@@ -55,20 +57,15 @@ def _cuts_runs(scores: list[Floats], blocks: Floats) -> bool:
     return bool(likeness[is_across].mean() > likeness[~is_across].mean() / 2)
 
 
-def _likelihood_ratio(scores: list[Floats], cluster: Floats) -> float:
-    """Return twice the log of it, for the standard scores that show these clusters best."""
-    sizes = np.bincount(cluster)
-    rows, runs = cluster.size, sizes.size
-    if not _FEWEST <= runs < rows:
+def _likelihood_ratio(scores: list[Floats], blocks: Floats) -> float:
+    """Return twice the log of it, for the standard scores that show these blocks best."""
+    sizes = np.bincount(blocks)
+    rows, runs = blocks.size, np.count_nonzero(sizes)
+    if not (scores and _FEWEST <= runs < rows):
         return 0.0
-    squares = max(((np.bincount(cluster, one) ** 2 / sizes).sum() for one in scores), default=0)
+    squares = max(np.bincount(blocks, one) ** 2 @ (1 / np.maximum(sizes, 1)) for one in scores)
     between, within = squares / (runs - 1), max(rows - squares, _ROUNDING) / (rows - runs)
     if between <= within:
         return 0.0
     total = rows / (rows - 1)
-    return float((runs - 1) * np.log(total / between) + (rows - runs) * np.log(total / within))
-
-
-def _numbered(places: Floats, run: int) -> Floats:
-    blocks = places // run
-    return np.asarray((np.diff(blocks, prepend=blocks[0]) > 0).cumsum())
+    return float((runs - 1) * math.log(total / between) + (rows - runs) * math.log(total / within))
