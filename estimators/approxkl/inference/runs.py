@@ -63,7 +63,7 @@ def _likelihood_ratio(scores: list[Floats], blocks: Floats) -> float:
     rows, runs = blocks.size, np.count_nonzero(sizes)
     if not (scores and _FEWEST <= runs < rows):
         return 0.0
-    squares = max(np.bincount(blocks, one) ** 2 @ (1 / np.maximum(sizes, 1)) for one in scores)
+    squares = max(float(np.bincount(blocks, one) ** 2 @ (1 / sizes.clip(1))) for one in scores)
     between, within = squares / (runs - 1), max(rows - squares, _ROUNDING) / (rows - runs)
     if between <= within:
         return 0.0
