@@ -34,12 +34,13 @@ def test_an_unbiased_estimator_covers_in_batches_far_larger_than_the_file():
     assert table.reliable["k1"] and not table.reliable[["k3", "mine"]].any()
 
 
-def test_prompts_are_drawn_first(tmp_path):
+@pytest.mark.parametrize("is_labelled", [True, False])
+def test_prompts_are_drawn_first(tmp_path, is_labelled):
     # k1 is the exact KL here, and is the same throughout a prompt: 0 or 1.
     groups = np.arange(40).repeat(8)
     exact = np.tile(groups[:, None] % 2.0, 3)
     columns = {"logprob": -1 + 0 * exact, "ref_logprob": -1 - exact, "exact_kl": exact}
-    np.savez(tmp_path / "mine.npz", **columns, groups=groups)
+    np.savez(tmp_path / "mine.npz", **columns, **({"groups": groups} if is_labelled else {}))
     config = STUDY | {"file": tmp_path / "mine.npz", "sequences": 64, "replicates": 400}
     k1 = resampled(config).loc["k1"]
     assert k1.prompts == 8

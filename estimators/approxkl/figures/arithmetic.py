@@ -164,6 +164,8 @@ class Formulas:
         if not pivot.relative:
             caption = f"The largest share of {measure_of(column).label}, over all settings."
         sample = f"Each setting has {table['samples'].iloc[0]:,} draws; seed {results.seed}."
+        if self.measures[0] in _BY_TYPE:
+            sample += " The last digit of exp, and so each figure, depends on the CPU."
         return pivot.headline(worst, caption, sample)
 
 

@@ -144,7 +144,8 @@ class LanguageModelStudy(Study):
 def _prompts(rollouts: Rollouts) -> list[Floats]:
     """Return each prompt's rows. Without two prompts to draw from, each row stands alone."""
     rows = np.flatnonzero(rollouts.mask.any(axis=1))
-    whole = gather(rollouts.logprob, rollouts.ref_logprob, rollouts.mask, rollouts.groups).clusters
+    arrays = rollouts.logprob, rollouts.ref_logprob, rollouts.mask, rollouts.groups
+    whole = gather(*arrays, exact_kl=rollouts.exact_kl).clusters
     if whole.cluster is None or whole.count < 2:
         return list(rows[:, None])
     return np.split(
