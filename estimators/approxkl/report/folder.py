@@ -7,7 +7,6 @@ itself stays where it is, since it may hold a user's files or be their working d
 
 import json
 import os
-import re
 import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -17,7 +16,7 @@ from typing import Any, Literal, TypeAlias
 
 from filelock import FileLock
 
-from approxkl._core.storage import checksum, replace_durably, write_durably
+from approxkl._core.storage import checksum, is_plain_file, write_durably
 from approxkl.report.escaping import slug
 from approxkl.report.files import FORMAT_VERSION, MANIFEST
 from approxkl.report.index import index_of
@@ -27,8 +26,7 @@ Kind: TypeAlias = Literal["study", "audit"]
 
 INDEX = "README.md"
 _WORKSPACE = ".approxkl"
-_LABEL = re.compile(rb"\\label{.*?}")
-_CURE = "move or delete it, or choose another --out"
+CURE = "move or delete it, or choose another --out"
 
 
 def workspace(out: Path) -> Path:
@@ -75,22 +73,22 @@ def _check_writable(out: Path, name: str, kind: Kind, files: Iterable[str] = ())
     target = out / name
     for path in (out, target):
         if path.exists() and not path.is_dir():
-            raise ValueError(f"{path} is a file, not a folder: {_CURE}")
+            raise ValueError(f"{path} is a file, not a folder: {CURE}")
     if target.is_symlink():
-        raise ValueError(f"{target} is a link, to a folder that other runs may write: {_CURE}")
+        raise ValueError(f"{target} is a link, to a folder that other runs may write: {CURE}")
     if os.path.lexists(out / INDEX) and not _is_our_index(out / INDEX):
-        raise ValueError(f"{out / INDEX} was not written by approxkl, or was edited: {_CURE}")
+        raise ValueError(f"{out / INDEX} was not written by approxkl, or was edited: {CURE}")
     manifest = _manifest(target) or {}
     if manifest.get("version", 0) > FORMAT_VERSION:
-        raise ValueError(f"{target} was written by a later approxkl: upgrade, or {_CURE}")
+        raise ValueError(f"{target} was written by a later approxkl: upgrade, or {CURE}")
     if manifest and ("audit" in manifest) != (kind == "audit"):
         held = "a study" if kind == "audit" else "an audit"
-        raise ValueError(f"{target} holds {held}, which this {kind} would replace: {_CURE}")
+        raise ValueError(f"{target} holds {held}, which this {kind} would replace: {CURE}")
     listed, ours = manifest.get("files", {}), _ours(target)
     for file in sorted({"table.csv", "table.md", "table.tex", MANIFEST, *files, *listed}):
         if os.path.lexists(target / file) and target / file not in ours:
             cause = "was edited" if file in listed else "was not written by approxkl"
-            raise ValueError(f"{target / file} {cause}: {_CURE}")
+            raise ValueError(f"{target / file} {cause}: {CURE}")
 
 
 @contextmanager
@@ -137,7 +135,7 @@ def _move(paths: Iterable[Path], folder: Path) -> None:
 
 def _ours(folder: Path) -> list[Path]:
     """Return the files that are as the folder's manifest lists them, and last that manifest."""
-    manifest = _manifest(folder) if _is_plain_file(folder / MANIFEST) else None
+    manifest = _manifest(folder) if is_plain_file(folder / MANIFEST) else None
     return [*_as_listed(folder, manifest), folder / MANIFEST] if manifest else []
 
 
@@ -147,13 +145,9 @@ def _as_listed(folder: Path, manifest: Mapping[str, Any] | None) -> list[Path]:
         path
         for path in sorted(folder.iterdir())
         if path.name in listed
-        and _is_plain_file(path)
+        and is_plain_file(path)
         and checksum(path.read_bytes()) == listed[path.name]
     ]
-
-
-def _is_plain_file(path: Path) -> bool:
-    return path.is_file() and not path.is_symlink()  # we write no links
 
 
 def _label_in(out: Path, name: str) -> str:
@@ -163,29 +157,6 @@ def _label_in(out: Path, name: str) -> str:
     if "label" in manifests.get(name, ()):
         return labels[name]
     return label_for(name, [label for study, label in labels.items() if study != name])
-
-
-def write_figure(out: Path, files: Mapping[str, bytes]) -> None:
-    """Write a redrawn figure. Its snippet signs its files, and only signed ones are replaced."""
-    [snippet] = [name for name in files if name.endswith(".tex")]
-    old = {name: (out / name).read_bytes() for name in files if _is_plain_file(out / name)}
-    signature, _, body = old.get(snippet, b"").partition(b"\n")
-    for name in (name for name in files if os.path.lexists(out / name)):
-        is_signed = name in old and _mark(body if name == snippet else old[name]) in signature
-        if not is_signed and old.get(name) != files[name]:  # as after a failure part of the way
-            raise ValueError(f"{out / name} was edited, or is no redrawn figure: {_CURE} or --name")
-    if body and _LABEL.findall(body) != _LABEL.findall(files[snippet]):
-        raise ValueError(f"{out / snippet} is another study's figure: {_CURE} or --name")
-    if out.exists() and not out.is_dir():
-        raise ValueError(f"{out} is a file, not a folder: {_CURE}")
-    out.mkdir(parents=True, exist_ok=True)
-    signature = b" ".join([b"% Written by approxkl.", *map(_mark, files.values())])
-    for name, content in {**files, snippet: signature + b"\n" + files[snippet]}.items():
-        replace_durably(out / name, content)
-
-
-def _mark(content: bytes) -> bytes:
-    return checksum(content)[:12].encode()
 
 
 def _manifests(out: Path) -> dict[str, dict[str, Any]]:
@@ -211,5 +182,5 @@ def _signed(index: str) -> str:
 
 
 def _is_our_index(path: Path) -> bool:
-    text = path.read_text("utf-8", errors="replace") if _is_plain_file(path) else ""
+    text = path.read_text("utf-8", errors="replace") if is_plain_file(path) else ""
     return text == _signed(text.partition("\n")[2])

@@ -13,12 +13,12 @@ from typing import Any
 import pandas as pd
 
 from approxkl._core import checks
-from approxkl.report import folder
 from approxkl.report.captions import caption_of
 from approxkl.report.charts import Chart
 from approxkl.report.drawing import PaperFigure
 from approxkl.report.files import Destination
 from approxkl.report.labels import Labels
+from approxkl.report.redrawn import write_figure
 from approxkl.report.snippets import captioned, figure_files
 from approxkl.report.style import Style
 from approxkl.studies.presenting import Presenter
@@ -112,7 +112,7 @@ class StudyResult:
         place = self._to.name if out is None else Path(out).name
         figure = captioned(chart, style, "" if place == ".." else place, self._to.label)
         if out is not None:
-            folder.write_figure(Path(out), figure_files(chart, figure, style))
+            write_figure(Path(out), figure_files(chart, figure, style))
         return figure
 
     def __repr__(self) -> str:
