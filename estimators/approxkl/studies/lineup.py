@@ -19,7 +19,7 @@ class Roster:
     added: Sequence[str] = ()
     left_out: Sequence[str] = ()
     baseline: str | None = None
-    omits_prose: bool = False  # a bundled study's speaks only of its own estimators
+    is_changed: bool = False  # a bundled study got other estimators than its prose speaks of
 
 
 @dataclass(frozen=True)

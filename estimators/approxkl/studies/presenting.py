@@ -50,7 +50,7 @@ class Presenter:
         shown = sum((shown for _, shown in self._whole), Presentation())
         tables = self.study.tables(self.results)
         headline = Presentation(headline=shown.headline) if shown.headline else tables
-        if self.report.headline and not self.roster.omits_prose:
+        if self.report.headline and not self.roster.is_changed:
             with under("report.headline"):
                 headline = self._found(self.report.headline.made_from)
         numbers: dict[str, Number] = {**tables.numbers, **shown.numbers, **headline.numbers}
@@ -59,7 +59,7 @@ class Presenter:
                 with under(f"report.numbers.{name}"):
                     numbers[name] = self._found(quantity.found_in)
             except ValueError:
-                if not self.roster.omits_prose:  # or nothing quotes it
+                if not self.roster.is_changed:  # or nothing quotes it
                     raise
         name_of = Labels(self.report.labels).text
         sheets = [
@@ -85,7 +85,7 @@ class Presenter:
 
     def _prose(self, key: str, text: str) -> str:
         with under(f"report.{key}"):
-            return "" if self.roster.omits_prose else filled(text, self._generated.numbers)
+            return "" if self.roster.is_changed else filled(text, self._generated.numbers)
 
     @cached_property
     def shown(self) -> Presentation:
@@ -105,7 +105,7 @@ class Presenter:
         advice = [{key: self._prose("advice", text) for key, text in row} for row in report.advice]
         entries = {
             "answer": self._prose("answer", report.answer),
-            "advice": [] if self.roster.omits_prose else advice,
+            "advice": [] if self.roster.is_changed else advice,
             "opening": report.opening,
             "leading": report.leading,
         }

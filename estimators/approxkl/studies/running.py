@@ -160,10 +160,8 @@ class Plan:
     @np.errstate(all="ignore")
     def finish(self, table: pd.DataFrame) -> StudyResult:
         study, name = self.loaded.study, self.loaded.name
-        is_changed = bool(self.added.requests or self.added.vary)
-        roster = replace(
-            study.roster(self.lineup), omits_prose=is_changed and self.loaded.is_bundled
-        )
+        is_changed = self.loaded.is_bundled and bool(self.added.requests or self.added.vary)
+        roster = replace(study.roster(self.lineup), is_changed=is_changed)
         results = study.results(table, roster)
         sides = {s: one for s, one in study.side_tables(results, self.lineup).items() if len(one)}
         presenter = Presenter(study, results.with_side_tables(sides), roster)

@@ -30,7 +30,6 @@ from approxkl.studies.study import Study
 
 # A name such as "1" or "NA" must come back as the text that it was.
 _TEXT = dict.fromkeys(("pair", "parameter", "estimator", "penalty", "panel", "series"), str)
-_RENAMED = {"is_changed": "omits_prose"}  # in an earlier release's roster
 
 
 def read_study(folder: str | os.PathLike[str]) -> StudyResult:
@@ -66,8 +65,7 @@ def read_study(folder: str | os.PathLike[str]) -> StudyResult:
         stems = [f[:-4] for f in manifest["files"] if f.startswith("table-") and f.endswith(".csv")]
         table, *sides = (_table(path, f"{s}.csv", manifest, names) for s in ("table", *stems))
         if "roster" in manifest:
-            keys = manifest["roster"].items()
-            roster = Roster(**{_RENAMED.get(key, key): value for key, value in keys})
+            roster = Roster(**manifest["roster"])
             results = study.results(table, roster).with_side_tables(
                 dict(zip(stems, sides, strict=True))
             )
