@@ -113,3 +113,12 @@ def test_digits_do_not_decide_where_a_long_table_is_cut(tmp_path):
         return (tmp_path / "study/table.tex").read_text("utf-8").count(r"\label")
 
     assert labels(1e-7) == labels(1) > 1
+
+
+def test_a_ratio_to_an_unreliable_baseline_has_no_error():
+    # k3's standard deviation is 90 here, and so few draws show far less.
+    options = {"samples": 10, "replicates": 100, "estimators": ["k1", "k3"], "rng": 0}
+    table = akl.simulate(Q, akl.Normal(3, 1), baseline="k3", **options)
+    assert table.reliable.tolist() == [True, False] and table.mse_ratio_se.isna().all()
+    assert akl.latex_table(table, "mse_ratio", "true_kl").count("dag") == 3  # two cells and a note
+    assert akl.simulate(Q, akl.Normal(3, 1), baseline="k1", **options).mse_ratio_se[1] > 0

@@ -30,6 +30,8 @@ def _share(label: str) -> Measure:
     return Measure(label, "linear", is_share=True, is_sturdy=True)
 
 
+_OF_THE_RMSE = ("rmse", "mse_ratio", "rmse_over_best")
+
 MEASURES = {
     "true_kl": Measure(KL_LABEL, is_sturdy=True),
     "samples": Measure(BATCH_LABEL, is_sturdy=True),
@@ -73,11 +75,11 @@ def is_trusted(rows: pd.DataFrame, column: str) -> pd.Series:
     """Tell, for each row, whether the error of a column can be believed."""
     if measure_of(column).is_sturdy or column.startswith("exact_") or "reliable" not in rows:
         return pd.Series(True, rows.index)
-    columns = ["reliable", *["baseline_reliable"] * (column == "mse_ratio")]
-    is_reliable = (rows.filter(columns).astype(float) != 0).all(axis=1)
-    if column not in ("rmse", "mse_ratio", "rmse_over_best") or not {"rmse", "rmse_se"} <= set(
-        rows
-    ):
+    is_reliable = rows["reliable"].astype(float) != 0
+    if column == "mse_ratio":
+        is_reliable &= (rows.filter(["baseline_reliable"]).astype(float) != 0).all(axis=1)
+        is_reliable &= rows.filter(["mse_ratio_se"]).notna().all(axis=1)
+    if column not in _OF_THE_RMSE or not {"rmse", "rmse_se"} <= set(rows):
         return is_reliable
     # An RMSE that is far less certain than so many batches should leave it rests on a few of them.
     most = np.fmax(0.2, 1.5 / np.sqrt(rows.get("replicates", np.nan)))

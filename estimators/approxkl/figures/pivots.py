@@ -107,10 +107,11 @@ class Pivot:
         if not numbers:
             return Presentation()
         method = "All values are exact."
-        if (is_measured := cells["error"].notna()).any():
+        if (is_measured := cells["error"].notna() | ~cells["is_trusted"]).any():
             method = "Values are measured, ± one standard error."
             if not is_measured.all():
-                method = "Values with ± are measured, and the others are exact."
+                marks = "±" if cells["error"][is_measured].notna().all() else "± or †"
+                method = f"Values with {marks} are measured, and the others are exact."
             method = f"{method} {sample}".strip()
             if self.column == "rmse" and self.best:
                 notes.append(PAIRED)

@@ -83,7 +83,14 @@ def rows(
         if pair.kl == inf:
             row |= share("finite_batches", sums["finite"], replicates)
         table.append(row)
-    return table
+    return with_baseline_doubt(table, list(estimators).index(baseline)) if baseline else table
+
+
+def with_baseline_doubt(table: list[Row], baseline: int) -> list[Row]:
+    """Give no error for a ratio to a baseline whose own errors cannot be believed."""
+    if table[baseline]["reliable"]:
+        return table
+    return [row | {"mse_ratio_se": nan} for row in table]
 
 
 @np.errstate(all="ignore")

@@ -109,6 +109,7 @@ class LanguageModelStudy(Study):
                     row[f"{name}_se"] = np.hypot(row[f"{name}_se"], more)
             elif not one.is_blend and on_file["bias_se"] > row["rmse"]:
                 row["reliable"] = False  # a bias that the file cannot show may be most of the error
+        rows = scores.with_baseline_doubt(rows, list(estimators).index("k3"))
         return [cell | row for row in rows]
 
     def views(self, results: Results) -> list[Show]:
