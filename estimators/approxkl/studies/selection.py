@@ -26,12 +26,12 @@ def matching(table: pd.DataFrame, where: Mapping[str, Any]) -> pd.Series:
                 gap = (column - value).abs()
                 is_same = (gap == gap.min()) & (gap <= _CLOSE * abs(value))
             if not is_same.any():
-                known = [
-                    f"{v:.6g}" if isinstance(v, float) else str(v) for v in column.dropna().unique()
-                ]
-                raise ValueError(
-                    f"no row has {key} = {value!r}: {checks.suggestion(str(value), known[:30])}"
-                )
+                known = column.dropna().drop_duplicates()
+                if column.dtype.kind in "if":
+                    known = known.sort_values().map("{:.6g}".format)
+                hint = checks.suggestion(str(value), list(map(str, known[:30])))
+                shown = f"{value:.12g}" if isinstance(value, float) else repr(value)
+                raise ValueError(f"no row has {key} = {shown}: {hint}")
             found |= is_same
         is_kept &= found
     return is_kept
