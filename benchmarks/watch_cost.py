@@ -3,8 +3,9 @@
     python benchmarks/watch_cost.py tiny HuggingFaceTB/SmolLM2-135M-Instruct
 
 A model is a name on the hub, a folder, or one of SHAPES, which have random weights. Each run has
-its own process and the same seed, so the runs with and without `watch` draw the same tokens. On a
-GPU, time is by the clock and memory is torch's. Otherwise they are CPU time and resident memory.
+its own process and the same seed, so the runs with and without `watch` draw the same tokens. Time
+is taken within the watched run, since two runs differ by more than `watch` adds. On a GPU, time is
+by the clock and memory is torch's. Otherwise they are CPU time and resident memory.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 
 import datasets
@@ -59,14 +61,29 @@ def now() -> float:
 class Stopwatch(transformers.TrainerCallback):
     def __init__(self) -> None:
         self.ends: list[float] = []
+        self.watching = [0.0]  # the seconds of each step that were spent in `watch`
 
-    def on_log(self, *_: object, logs: dict[str, float], **__: object) -> None:
-        if "loss" in logs:
-            self.ends.append(now())
+    def count(self, trainer: object, sign: int) -> None:
+        """Add the time in the methods that `watch` wraps; or, inside its wrappers, take it away."""
+
+        def timed(method: Callable[..., object]) -> Callable[..., object]:
+            def call(*args: object, **kwargs: object) -> object:
+                start, result = now(), method(*args, **kwargs)
+                self.watching[-1] += sign * (now() - start)
+                return result
+
+            return call
+
+        for name in ("_compute_loss", "log"):
+            setattr(trainer, name, timed(getattr(trainer, name)))
+
+    def on_step_end(self, *_: object, **__: object) -> None:
+        self.ends.append(now())
+        self.watching.append(0.0)
 
 
-def run(name: str, top_p: float, is_watched: bool, size: argparse.Namespace) -> tuple[float, float]:
-    """Return the median seconds of a step after the first, and the run's peak megabytes."""
+def run(name: str, top_p: float, is_watched: bool, size: argparse.Namespace) -> tuple[float, ...]:
+    """Return the median seconds of a later step's own work and of `watch`, and the peak MB."""
     with tempfile.TemporaryDirectory() as folder:
         config = trl.GRPOConfig(
             folder,
@@ -92,13 +109,17 @@ def run(name: str, top_p: float, is_watched: bool, size: argparse.Namespace) -> 
         )
         trainer.remove_callback(transformers.PrinterCallback)
         if is_watched:
+            stopwatch.count(trainer, -1)
             akl.watch(trainer)
+            stopwatch.count(trainer, +1)
         trainer.train()
     assert not is_watched or trainer.state.log_history[-2]["approxkl/from_logits"] == (top_p < 1)
-    seconds = statistics.median(b - a for a, b in itertools.pairwise(stopwatch.ends))
+    step = statistics.median(b - a for a, b in itertools.pairwise(stopwatch.ends))
+    added = statistics.median(stopwatch.watching[1:-1])
     unit = 1 if sys.platform == "darwin" else 1024
     resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-    return seconds, (torch.cuda.max_memory_allocated() if ON_GPU else resident) / 1e6
+    peak = torch.cuda.max_memory_allocated() if ON_GPU else resident
+    return step - added, added, peak / 1e6
 
 
 if __name__ == "__main__":
@@ -114,9 +135,9 @@ if __name__ == "__main__":
     ) as pool:
         for name, top_p in itertools.product(size.models, (1.0, 0.9)):
             runs = [pool.submit(run, name, top_p, flag, size).result() for flag in (False, True)]
-            (before, memory), (after, more_memory) = runs
+            (*_, memory), (rest, added, more_memory) = runs
             print(
-                f"| {name} | top-p {top_p:g} | {before:.3g} s | {after / before - 1:+.0%} "
+                f"| {name} | top-p {top_p:g} | {rest:.3g} s | {added / rest:+.2%} "
                 f"| {memory:,.0f} MB | {more_memory - memory:+,.0f} MB |",
                 flush=True,
             )
