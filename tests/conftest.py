@@ -2,12 +2,14 @@ import json
 import re
 import shutil
 import subprocess
+import tomllib
 from pathlib import Path
 
 import numpy as np
 import pytest
 from hypothesis import settings
 
+import approxkl as akl
 from approxkl.cli import main
 from approxkl.report.captions import caption_of
 
@@ -123,6 +125,19 @@ name = "two actions"
 q = { family = "categorical", probs = [0.7, 0.3] }
 p = { family = "categorical", probs = [0.71, 0.29] }
 """
+
+
+@pytest.fixture(scope="session")
+def small_results(tmp_path_factory):
+    out = tmp_path_factory.mktemp("results")
+    akl.run_study(tomllib.loads(SMALL), out=out)
+    return out
+
+
+@pytest.fixture
+def out(small_results, tmp_path):
+    """Return a results folder that holds the small study."""
+    return shutil.copytree(small_results, tmp_path / "results")
 
 
 def holes_in(study):

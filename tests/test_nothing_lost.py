@@ -36,18 +36,6 @@ def tiny(seed):
 
 
 @pytest.fixture(scope="module")
-def written(tmp_path_factory):
-    out = tmp_path_factory.mktemp("results")
-    akl.run_study(CONFIG, out=out)
-    return out
-
-
-@pytest.fixture
-def out(written, tmp_path):
-    return shutil.copytree(written, tmp_path / "results")
-
-
-@pytest.fixture(scope="module")
 def versions(tmp_path_factory):
     """Return what an undisturbed run writes, for each of three seeds."""
     folders = [tmp_path_factory.mktemp("whole") for _ in range(3)]

@@ -1,7 +1,6 @@
 """Results folders: stable bytes, and text that stays text."""
 
 import json
-import shutil
 import tomllib
 from pathlib import Path
 
@@ -18,18 +17,6 @@ from approxkl.studies.loading import load
 
 CONFIG = tomllib.loads(SMALL)
 AWKWARD = r"=1+1 $x_$ 50% & #1 {a} \input ~^ <b>|[c](d) *é* λ"
-
-
-@pytest.fixture(scope="module")
-def written(tmp_path_factory):
-    out = tmp_path_factory.mktemp("results")
-    akl.run_study(CONFIG, out=out)
-    return out
-
-
-@pytest.fixture
-def out(written, tmp_path):
-    return shutil.copytree(written, tmp_path / "results")
 
 
 def test_a_second_run_changes_no_byte(out):
