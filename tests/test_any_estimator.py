@@ -53,7 +53,10 @@ def test_each_way_to_give_k3_reaches_each_function(k3):
     assert found.interval == approx(expected.interval)
     assert akl.exact_moments(Q, P, k3).variance == approx(akl.exact_moments(Q, P, "k3").variance)
     assert akl.samples_needed(Normal(0, 1), Normal(1, 1), k3, relative_error=0.1) == 288
-    assert akl.expected_gradient(Q, P, k3, placement="loss") == approx(Q.probs - P.probs)
+    gradient = Q.probs - P.probs  # of KL(p‖q); but TRL weights k3 by the ratio, for that of KL(q‖p)
+    if k3 == "trl-grpo":
+        gradient = Q.probs * (np.log(Q.probs / P.probs) - akl.kl(Q, P))
+    assert akl.expected_gradient(Q, P, k3, placement="loss") == approx(gradient)
     table = akl.simulate(Q, P, samples=100, estimators={"ours": "k3", "it": k3}, rng=0)
     assert table["std"][1] == approx(table["std"][0])
     assert akl.check_estimator(k3).passed

@@ -44,7 +44,8 @@ def public_lines():
             [f"type {name}"] if name in RESULT_TYPES else parameters(name, getattr(akl, name))
         )
     q, rollouts = akl.Categorical([0.5, 0.5]), akl.example_rollouts()
-    audit, checked = akl.audit(rollouts), akl.check_estimator(akl.k3)
+    swapped = akl.Rollouts(rollouts.ref_logprob, rollouts.logprob, rollouts.mask)  # for a finding
+    audit, checked = akl.audit(swapped), akl.check_estimator(akl.k3)
     study = akl.run_study(ROOT / "tests/stored/first.toml")
     others = (
         akl.Normal(0, 1),

@@ -75,7 +75,7 @@ def test_it_gives_what_the_real_trl_logged_on_a_second_pass(cli):
     from trainer import make_trainer, save_model
 
     save_model("model")
-    trainer = make_trainer("model", "out", num_iterations=2)
+    trainer = make_trainer("model", "out", num_iterations=2, max_steps=4)
     akl.watch(trainer, dump="dumps")
     trainer.train()
     logged = trainer.state.log_history[3]["kl"]
@@ -151,4 +151,5 @@ def test_the_manuals_lines_agree_with_stable_baselines3():
     )
     sides = data.log_probs.flatten(), logprob.detach()
     assert akl.estimate(*sides, estimator="k3").value == approx(logged, rel=1e-3) and logged > 1e-3
-    assert (ours["approxkl/low"], ours["approxkl/high"]) == approx(akl.estimate(*sides).interval)
+    each_step = akl.estimate(*sides, groups=range(256))  # the meter had them shuffled
+    assert (ours["approxkl/low"], ours["approxkl/high"]) == approx(each_step.interval)
