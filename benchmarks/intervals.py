@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 import approxkl as akl
-from approxkl.figures.intervals import compared, summary
-from approxkl.figures.results import Results
-from approxkl.report.tables import to_markdown
-from approxkl.studies.loading import load
+from approxkl.study.figures.results import Results
+from approxkl.study.kinds.moments.auto import compared, summary
+from approxkl.study.loading import load
+from approxkl.tables.sheets import to_markdown
 
 config = Path(__file__).with_suffix(".toml")
 study = load(config).study

@@ -11,7 +11,7 @@ from hypothesis import settings
 
 import approxkl as akl
 from approxkl.cli import main
-from approxkl.report.captions import caption_of
+from approxkl.plot.captions import caption_of
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -15,7 +15,7 @@ from conftest import ROOT, SMALL
 from pytest import approx
 
 import approxkl as akl
-from approxkl.studies.bundle import bundled
+from approxkl.study.bundle import bundled
 
 
 @functools.cache

@@ -14,11 +14,11 @@ from pytest import approx
 from scipy import special, stats
 
 import approxkl as akl
-from approxkl.figures.grids import Grid
-from approxkl.figures.results import Results
-from approxkl.figures.scoreboard import scored
-from approxkl.studies import added, loading, running
-from approxkl.studies.sweeps import RESULT_COLUMNS
+from approxkl.study import added, loading, running
+from approxkl.study.figures.results import Results
+from approxkl.study.grids import Grid
+from approxkl.study.kinds.moments.scoreboard import scored
+from approxkl.study.sweeps import RESULT_COLUMNS
 
 NORMAL = {"family": "normal"}
 TOKENS = {

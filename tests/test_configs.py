@@ -14,7 +14,7 @@ from pandas.testing import assert_frame_equal
 from pytest import approx
 
 import approxkl as akl
-from approxkl.studies.views import VIEWS
+from approxkl.study.kinds.moments.views import VIEWS
 
 CONFIG = tomllib.loads(SMALL)
 NORMAL = 'q = { family = "normal", mean = 0, std = 1 }'

@@ -18,8 +18,8 @@ from conftest import RESULT_TYPES, ROOT
 import approxkl as akl
 from approxkl.catalog.built_in import BUILT_IN
 from approxkl.cli.arguments import parser
-from approxkl.rollouts.fields import NAMES
-from approxkl.studies.family import FAMILIES
+from approxkl.io.fields import NAMES
+from approxkl.study.family import FAMILIES
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -27,7 +27,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 @pytest.fixture
 def definitions_undone():
     """The page on extending defines an estimator and a family, which must not outlive it."""
-    from approxkl.studies import families  # noqa: F401  (so that ours are not undone)
+    from approxkl.study import families  # noqa: F401  (so that ours are not undone)
 
     with patch.dict(BUILT_IN), patch.dict(FAMILIES):
         yield

@@ -16,7 +16,7 @@ from pytest import approx
 from test_reading import ARRAYS, CSV, GROUP, MASK, RAGGED, ROW, TOKENS, P, Q, lines
 
 import approxkl as akl
-from approxkl.rollouts import delimited, formats
+from approxkl.io import delimited, formats
 
 pytestmark = pytest.mark.usefixtures("cli")  # so that every test is in an empty folder
 
@@ -445,7 +445,7 @@ def test_shards_of_different_types_are_joined_without_loss(cli):
 
 
 def test_progress_counts_each_byte_once(tmp_path, monkeypatch):
-    from approxkl.rollouts.reading import Choices, read_whole
+    from approxkl.io.reading import Choices, read_whole
 
     monkeypatch.setattr(delimited, "_CHUNK", 5000)
     table = pd.DataFrame(-np.random.default_rng(0).random((50_000, 2)))

@@ -15,7 +15,8 @@ from hypothesis.extra import numpy as hnp
 from numpy.testing import assert_allclose, assert_array_equal
 
 import approxkl as akl
-from approxkl._core import kernels, threads
+from approxkl._core import threads
+from approxkl._kernels import numpy_k3 as kernels
 
 INF, NAN = math.inf, math.nan
 HALF = functools.partial(akl.control_variate, coefficient=0.5)

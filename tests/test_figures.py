@@ -18,7 +18,7 @@ from pytest import approx
 
 import approxkl as akl
 from approxkl.simulation.scores import share
-from approxkl.studies.bundle import bundled
+from approxkl.study.bundle import bundled
 
 NORMAL = {"family": "normal"}
 
@@ -118,7 +118,7 @@ def test_an_estimator_that_is_biased_somewhere_is_not_crowned_unbiased():
 def test_a_hole_in_a_finding_would_be_seen(monkeypatch):
     config = tomllib.loads(SMALL) | {"figures": "sign"}
     assert not holes_in(akl.run_study(config))
-    monkeypatch.setattr("approxkl.report.numbers.percent", lambda share: "")  # as it writes NaN
+    monkeypatch.setattr("approxkl.tables.numbers.percent", lambda share: "")  # as it writes NaN
     assert holes_in(akl.run_study(config))
 
 

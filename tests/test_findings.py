@@ -12,7 +12,7 @@ from scipy import optimize, stats
 import approxkl as akl
 from approxkl.catalog.selection import as_estimator
 from approxkl.distributions.categorical import log_softmax
-from approxkl.studies.bundle import bundled
+from approxkl.study.bundle import bundled
 from approxkl.training.gradients import Penalty
 from approxkl.training.grpo import Task, Trainer
 

@@ -33,7 +33,7 @@ RUN = ["run", "long.toml", "--estimator", "mine.py:mine"]
 SAVING_OFTEN = """
 import signal
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits "ignore"
-from approxkl.execution import checkpoint, cluster
+from approxkl.study import checkpoint, cluster
 checkpoint.SECONDS_BETWEEN_SAVES = 0
 cluster.SECONDS_FOR_A_FIRST_WORKER = 120  # a busy machine starts them slowly
 cluster.SECONDS_FOR_A_NEW_WORKER = 2
@@ -128,8 +128,7 @@ def test_nothing_is_reused_after_a_change(uninterrupted, prepared, name, old, ne
 
 
 def test_the_packages_own_code_is_part_of_a_checkpoints_name(tmp_path, monkeypatch):
-    from approxkl.execution import provenance
-    from approxkl.studies import added, loading, running
+    from approxkl.study import added, loading, provenance, running
 
     def name():
         return running.Plan.of(
@@ -225,8 +224,7 @@ def test_a_cluster_that_loses_every_worker_says_so_and_ends(cluster):
 
 def test_every_kind_of_job_can_be_sent_to_a_cluster():
     cloudpickle = pytest.importorskip("cloudpickle")
-    from approxkl.execution import work
-    from approxkl.studies import added, bundle, loading
+    from approxkl.study import added, bundle, loading, work
 
     own = {"q": stats.t(5), "p": {"family": "mixture", "components": [stats.t(4), stats.t(9)]}}
     mine = added.from_python({"mine": lambda a, b, by=1: by * (a - b)}, {"mine.by": [1, 2]})

@@ -16,8 +16,8 @@ from pytest import approx
 from scipy import stats
 
 import approxkl as akl
-from approxkl.report.escaping import latex
-from approxkl.simulation.job import SimulationJob
+from approxkl.simulation.batches import SimulationJob
+from approxkl.tables.escaping import latex
 
 CONFIG = tomllib.loads(SMALL)
 GAUSSIAN = ROOT / "results/gaussian"
@@ -29,7 +29,7 @@ def no_sampling(monkeypatch):
         raise AssertionError("it sampled")
 
     monkeypatch.setattr(SimulationJob, "run", refuse)
-    monkeypatch.setattr("approxkl.studies.side_tables.stream", refuse)
+    monkeypatch.setattr("approxkl.study.kinds.moments.side_tables.stream", refuse)
 
 
 def legend(figure):

@@ -14,7 +14,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import approxkl as akl
-from approxkl.rollouts import columns
+from approxkl.io import columns
 
 REAL = akl.example_rollouts()
 Q, P, MASK = (a[::16].astype(float).round(6) for a in (REAL.logprob, REAL.ref_logprob, REAL.mask))

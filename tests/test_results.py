@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 import approxkl as akl
 from approxkl._core.rounding import percent, short, with_error
 from approxkl._core.storage import checksum
-from approxkl.report import escaping
-from approxkl.studies.loading import load
+from approxkl.study.loading import load
+from approxkl.tables import escaping
 
 CONFIG = tomllib.loads(SMALL)
 AWKWARD = r"=1+1 $x_$ 50% & #1 {a} \input ~^ <b>|[c](d) *é* λ"

@@ -13,7 +13,7 @@ from test_markov import random_policies
 import approxkl as akl
 from approxkl import Categorical, MultivariateNormal, Normal
 from approxkl.distributions.gaussian import standard_normals
-from approxkl.simulation.job import BLOCK
+from approxkl.simulation.batches import BLOCK
 
 SHIFT = Normal(0, 1), Normal(1, 1)
 THREE = Categorical([0.8, 0.15, 0.05]), Categorical([0.4, 0.3, 0.3])

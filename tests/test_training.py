@@ -14,7 +14,7 @@ from test_markov import random_policies
 
 import approxkl as akl
 from approxkl import Categorical, MarkovPolicy
-from approxkl._core.arrays import detach
+from approxkl._arrays import detach
 from approxkl.catalog.frameworks import RECIPES
 from approxkl.training.explanation import clamp_range, explain
 

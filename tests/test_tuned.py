@@ -16,9 +16,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
 
 import approxkl as akl
-from approxkl._core import kernels
-from approxkl._core.arrays import namespace
-from approxkl._core.blocks import blocks_of
+from approxkl._arrays import namespace
+from approxkl._kernels import numpy_k3 as kernels
+from approxkl._kernels.blocks import blocks_of
 from approxkl.estimators import k3_of, log_ratio_of
 from approxkl.logits import _readable as formula
 
@@ -30,7 +30,7 @@ from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils._pytree import tree_leaves  # noqa: E402
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts  # noqa: E402
 
-from approxkl._core import torch_logit_kernel  # noqa: E402
+from approxkl._kernels import torch_logits as torch_logit_kernel  # noqa: E402
 
 INF, NAN = math.inf, math.nan
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -24,7 +24,7 @@ def mine(logprob, ref_logprob):
 def claim_another_python():
     from types import SimpleNamespace
 
-    from approxkl.execution import cluster
+    from approxkl.study import cluster
 
     cluster.sys = SimpleNamespace(version_info=SimpleNamespace(major=3, minor=99))
 

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
-from approxkl._core.arrays import Array, namespace, quiet
+from approxkl._arrays import Array, namespace, quiet
 from approxkl.estimators import k3_of, log_ratio_of
 
 # Below this log-ratio r is lost in rounding, so a floor changes nothing but keeps 0 × inf away.

@@ -15,8 +15,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from approxkl._core import kernels
-from approxkl._core.arrays import (
+from approxkl._arrays import (
     Array,
     as_arrays,
     as_floats,
@@ -30,6 +29,7 @@ from approxkl._core.arrays import (
     nan_if_stray,
     quiet,
 )
+from approxkl._kernels import numpy_k3 as kernels
 
 
 def k1(
@@ -200,7 +200,7 @@ def _mended(formula: Callable[[Array], Array], log_ratio: Array) -> Array:
     if xp.__name__ == "numpy":
         return kernels.k3(log_ratio)  # the same two formulas, tuned
     if is_plain_torch(log_ratio):
-        from approxkl._core.torch_kernels import K3
+        from approxkl._kernels.torch_k3 import K3
 
         return K3.apply(log_ratio)
     # Each formula sees only its own inputs, so that the other's overflow reaches no gradient.

@@ -17,8 +17,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from approxkl._core import logit_kernel
-from approxkl._core.arrays import (
+from approxkl._arrays import (
     Array,
     as_arrays,
     as_mask,
@@ -32,6 +31,7 @@ from approxkl._core.arrays import (
     quiet,
     working_type,
 )
+from approxkl._kernels import numpy_logits as logit_kernel
 from approxkl.estimators import k3_series
 
 Total: TypeAlias = Callable[[Array], Array]  # a sum over the last axis
@@ -82,12 +82,12 @@ def kl_from_logits(logits: Array, ref_logits: Array, *, mask: Array = None) -> A
             sides = [xp.where(counted[..., None], side, 0.0) for side in sides]
         if xp.__name__ != "jax.numpy":
             return _readable(*sides)
-        from approxkl._core.jax_logit_kernel import tuned
+        from approxkl._kernels.jax_logits import tuned
 
         return tuned(_readable, _compare)(*sides)
 
     if is_plain_torch(logits, ref_logits, counted):
-        from approxkl._core.torch_logit_kernel import kl_of_rows
+        from approxkl._kernels.torch_logits import kl_of_rows
 
         result, may_have_empty = kl_of_rows(logits, ref_logits, counted, dtype, readable)
     else:

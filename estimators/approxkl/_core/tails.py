@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from approxkl._core.arrays import Floats
+from approxkl._arrays import Floats
 
 NO_VARIANCE = 1 / 2  # a Pareto tail of this shape or more has no variance
 NO_SKEWNESS = 1 / 3  # nor, from here, the third moment that makes a mean near normal

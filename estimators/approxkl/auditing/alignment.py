@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from approxkl._core.arrays import Floats
+from approxkl._arrays import Floats
 from approxkl.auditing.faults import Finding
 
 _QUANTILES = 2000  # from which ranks are read

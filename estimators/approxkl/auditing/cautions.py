@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from approxkl._core.arrays import Floats
+from approxkl._arrays import Floats
 from approxkl._core.rounding import percent
 from approxkl._core.text import plural
 from approxkl.auditing.faults import Finding
 from approxkl.inference.result import Estimate
 from approxkl.inference.sample import Sample
 from approxkl.inference.sentinels import is_sentinel
-from approxkl.rollouts.rollouts import Rollouts
+from approxkl.io.rollouts import Rollouts
 
 TOP = 10  # tokens
 # Under the heaviest tail that r can have, one token is this many times the next, or this many times

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from approxkl._core.arrays import Floats
+from approxkl._arrays import Floats
 from approxkl._core.text import listed, plural
 from approxkl.inference.result import Estimate
-from approxkl.rollouts.rollouts import Rollouts
+from approxkl.io.rollouts import Rollouts
 
 FAULTS = ("padding", "placeholder", "misaligned", "negative-kl", "not-logprobs")
 ENOUGH = 1_000_000  # tokens; more would not change a verdict on the data's shape

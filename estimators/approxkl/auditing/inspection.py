@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from approxkl._core.arrays import Array, Floats
+from approxkl._arrays import Array, Floats
 from approxkl._core.options import Aggregate
 from approxkl.auditing import cautions, faults
 from approxkl.auditing.alignment import misaligned
@@ -20,7 +20,7 @@ from approxkl.inference.exact import exact_mean
 from approxkl.inference.groups import Labels, numbered
 from approxkl.inference.result import Estimate
 from approxkl.inference.sample import Sample, gather
-from approxkl.rollouts.rollouts import Rollouts, place_of
+from approxkl.io.rollouts import Rollouts, place_of
 
 
 def audit(

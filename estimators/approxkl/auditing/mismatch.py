@@ -4,14 +4,14 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from approxkl._core.arrays import Floats
+from approxkl._arrays import Floats
 from approxkl._core.rounding import short
 from approxkl._core.text import listed
 from approxkl.auditing.faults import Finding
 from approxkl.catalog.selection import as_estimator
 from approxkl.inference.estimation import measure
 from approxkl.inference.sample import Sample, gather
-from approxkl.rollouts.rollouts import Rollouts
+from approxkl.io.rollouts import Rollouts
 
 # In standard errors. Less is needed once the mean of r shows that k1 or k3 must be off.
 _CLEAR, _SUSPECT = 4.0, 3.0

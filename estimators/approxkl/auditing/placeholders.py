@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from approxkl._core.arrays import Floats
+from approxkl._arrays import Floats
 from approxkl._core.text import plural
 from approxkl.auditing.faults import ENOUGH, Finding
 from approxkl.inference.sentinels import is_sentinel

@@ -10,8 +10,8 @@ from approxkl._core.text import aligned, listed, plural, printable, wrapped
 from approxkl.auditing.faults import Finding
 from approxkl.auditing.sampler import Gap
 from approxkl.inference.result import Estimate, headline
-from approxkl.rollouts.fields import is_named_as
-from approxkl.rollouts.rollouts import place_of
+from approxkl.io.fields import is_named_as
+from approxkl.io.rollouts import place_of
 
 JSON_VERSION = 1
 GAP = "KL(sampler‖trainer)"

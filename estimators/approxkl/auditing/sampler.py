@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from approxkl._core.arrays import Array, Floats
+from approxkl._arrays import Array, Floats
 from approxkl._core.rounding import short
 from approxkl._core.text import plural
 from approxkl.auditing.alignment import misaligned
@@ -15,9 +15,9 @@ from approxkl.inference.doubts import weights_are_too_high
 from approxkl.inference.estimation import measure
 from approxkl.inference.result import Estimate
 from approxkl.inference.sample import gather
-from approxkl.rollouts.fields import is_named_as
-from approxkl.rollouts.padding import is_scored
-from approxkl.rollouts.rollouts import Rollouts
+from approxkl.io.fields import is_named_as
+from approxkl.io.padding import is_scored
+from approxkl.io.rollouts import Rollouts
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from pathlib import Path
 from approxkl._core.text import listed, writable
 from approxkl.auditing.result import Audit
 from approxkl.auditing.run import Run
-from approxkl.rollouts.fields import NoRollouts
-from approxkl.rollouts.formats import FORMATS, format_of
-from approxkl.rollouts.reading import Choices, read_steps
-from approxkl.rollouts.rollouts import Rollouts
+from approxkl.io.fields import NoRollouts
+from approxkl.io.formats import FORMATS, format_of
+from approxkl.io.reading import Choices, read_steps
+from approxkl.io.rollouts import Rollouts
 
 _STEP = re.compile(r"(?:step|(?<![a-z])iter(?:ation)?|checkpoint)[-_= ]?(\d+)", re.IGNORECASE)
 _SHARD = re.compile(

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from approxkl._core.arrays import Floats
+from approxkl._arrays import Floats
 
 LARGEST_LOG_RATIO = 30.0  # k3 is taken at no more than this, so that its square stays finite
 BOUND = 1.0  # on each token's k3, for a lower end that no spike can drag down

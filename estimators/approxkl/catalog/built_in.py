@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from approxkl._arrays import Array, Floats, namespace, quiet
 from approxkl._core import checks
-from approxkl._core.arrays import Array, Floats, namespace, quiet
 from approxkl.catalog import bracket, fitting
 from approxkl.catalog.estimator import Draws, Estimator
 from approxkl.catalog.fitting import Fit, Terms

@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from approxkl._core.arrays import Array, Floats, replaying_detach
+from approxkl._arrays import Array, Floats, replaying_detach
 from approxkl._core.text import titled
 from approxkl.catalog.fitting import Fit
 from approxkl.catalog.recipes import Recipe

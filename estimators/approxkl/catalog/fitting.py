@@ -10,8 +10,8 @@ from functools import cached_property
 
 import numpy as np
 
+from approxkl._arrays import Floats
 from approxkl._core import tails
-from approxkl._core.arrays import Floats
 from approxkl.estimators import k3_of
 
 

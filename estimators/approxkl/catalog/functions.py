@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from approxkl._core.arrays import Array, Floats, to_numpy
+from approxkl._arrays import Array, Floats, to_numpy
 from approxkl.catalog.built_in import Definition
 from approxkl.catalog.estimator import Draws, Estimator, PerDraw
 from approxkl.catalog.probes import MILD, WIDE, tried

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from approxkl._core.arrays import Floats
+from approxkl._arrays import Floats
 from approxkl.catalog.estimator import Draws, Estimator
 
 _FAR = np.array([40.0, 50.0, 60.0, 70.0, 80.0])  # log-ratios whose r still fits float32

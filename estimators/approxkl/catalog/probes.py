@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from approxkl._core.arrays import Array, Floats
+from approxkl._arrays import Array, Floats
 from approxkl.catalog.estimator import Draws, PerDraw
 
 _LOGPROB = -np.linspace(0.5, 2.5, 3 * 64).reshape(3, 64)

@@ -5,8 +5,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal
 
-from approxkl._core import checks
-from approxkl._core.arrays import (
+from approxkl._arrays import (
     Array,
     as_arrays,
     as_mask,
@@ -18,6 +17,7 @@ from approxkl._core.arrays import (
     quiet,
     working_type,
 )
+from approxkl._core import checks
 from approxkl._core.options import AGGREGATIONS, PLACEMENTS, WEIGHTS, Aggregate, Placement, Weight
 from approxkl.estimators import k3_of
 

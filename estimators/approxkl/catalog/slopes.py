@@ -8,7 +8,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from approxkl._core.arrays import Array, Floats, to_numpy
+from approxkl._arrays import Array, Floats, to_numpy
 from approxkl.catalog.estimator import STEP, Draws, PerDraw, difference
 from approxkl.catalog.probes import MILD, tried
 

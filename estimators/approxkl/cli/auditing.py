@@ -11,9 +11,9 @@ from pathlib import Path
 from approxkl.auditing import inspection, steps
 from approxkl.auditing.result import Audit
 from approxkl.auditing.run import Run
-from approxkl.rollouts import recording
-from approxkl.rollouts.reading import EXAMPLE, Choices
-from approxkl.rollouts.rollouts import Rollouts
+from approxkl.io import recording
+from approxkl.io.reading import EXAMPLE, Choices
+from approxkl.io.rollouts import Rollouts
 
 
 @contextmanager
@@ -33,8 +33,7 @@ def audit(options: Namespace) -> int:
     if options.example == bool(options.files):
         raise ValueError("give either rollout files or --example")
     if options.out:
-        from approxkl.report import folder
-        from approxkl.studies import audit_files
+        from approxkl.study import audit_files, folder
 
         folder.prepare(options.out, audit_files.NAME, "audit")
     paths = options.files or [EXAMPLE]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from approxkl._core import checks
 from approxkl._core.text import aligned, printable, read_toml
-from approxkl.studies.bundle import STARTER, bundled
+from approxkl.study.bundle import STARTER, bundled
 
 
 def list_studies(options: Namespace) -> None:

@@ -12,8 +12,8 @@ from approxkl.catalog.frameworks import DEFAULTS, RECIPES, placed, recipe
 from approxkl.catalog.recipes import Recipe
 from approxkl.cli.auditing import reading
 from approxkl.inference.result import headline
-from approxkl.rollouts.reading import read_whole
-from approxkl.rollouts.rollouts import Rollouts
+from approxkl.io.reading import read_whole
+from approxkl.io.rollouts import Rollouts
 from approxkl.training import explanation
 from approxkl.training.logged import logged
 

@@ -10,12 +10,12 @@ from tqdm import tqdm
 
 from approxkl._core.text import printable, wrapped
 from approxkl.distributions.base import ExactnessWarning
-from approxkl.execution.cluster import on_cluster
-from approxkl.execution.jobs import on_threads
-from approxkl.studies import added
-from approxkl.studies.bundle import bundled
-from approxkl.studies.loading import load
-from approxkl.studies.running import Plan
+from approxkl.simulation.jobs import on_threads
+from approxkl.study import added
+from approxkl.study.bundle import bundled
+from approxkl.study.cluster import on_cluster
+from approxkl.study.loading import load
+from approxkl.study.running import Plan
 
 
 def run(options: Namespace) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, NoReturn, Self, TypeAlias
 
 import numpy as np
 
-from approxkl._core.arrays import Array, Floats, to_numpy
+from approxkl._arrays import Array, Floats, to_numpy
 from approxkl.catalog.built_in import BUILT_IN
 from approxkl.catalog.estimator import Draws, Estimator
 

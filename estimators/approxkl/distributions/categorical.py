@@ -9,8 +9,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from approxkl._arrays import Array, Floats, to_numpy
 from approxkl._core import checks
-from approxkl._core.arrays import Array, Floats, to_numpy
 from approxkl.catalog.estimator import Draws, Estimator
 from approxkl.catalog.growth import log_values
 from approxkl.distributions.base import (

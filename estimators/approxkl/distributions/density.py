@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from approxkl._core.arrays import Floats
+from approxkl._arrays import Floats
 from approxkl.distributions.base import Distribution, Outline
 
 _UNDERFLOW = (-800, -700)  # the logs of the last floats before 0, which have few digits

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from approxkl._core.arrays import Array, Floats, to_numpy
+from approxkl._arrays import Array, Floats, to_numpy
 from approxkl.distributions.base import Distribution, Outline, Seed, Shape, Space
 from approxkl.distributions.gaussian import MultivariateNormal, Normal
 from approxkl.distributions.mixture import Mixture

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from approxkl._core.arrays import Array, Floats, to_numpy
+from approxkl._arrays import Array, Floats, to_numpy
 from approxkl.distributions import from_scipy
 from approxkl.distributions.base import Distribution, Outline, Seed, Shape, Space
 from approxkl.distributions.categorical import Categorical

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from approxkl._core.arrays import Floats
+from approxkl._arrays import Floats
 from approxkl.catalog.built_in import BUILT_IN
 from approxkl.catalog.estimator import Draws, Estimator
 from approxkl.distributions.base import (

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from approxkl._core.arrays import Floats
+from approxkl._arrays import Floats
 from approxkl.catalog.estimator import Draws, Estimator
 from approxkl.catalog.growth import LogValues, log_values
 from approxkl.distributions.base import Distribution, ExactnessWarning, Summary

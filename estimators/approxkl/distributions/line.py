@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from approxkl._core.arrays import Floats
+from approxkl._arrays import Floats
 from approxkl.distributions.density import Density, Interval
 
 _RUNG = math.sqrt(2)  # from one distance on a ladder to the next

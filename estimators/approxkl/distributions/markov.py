@@ -9,8 +9,8 @@ from typing import Self, TypeAlias
 
 import numpy as np
 
+from approxkl._arrays import Array, Floats
 from approxkl._core import checks
-from approxkl._core.arrays import Array, Floats
 from approxkl.catalog.estimator import Draws
 from approxkl.distributions.base import (
     Distribution,

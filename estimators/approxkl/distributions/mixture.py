@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from approxkl._core.arrays import Array, Floats, to_numpy
+from approxkl._arrays import Array, Floats, to_numpy
 from approxkl.distributions.base import Distribution, Outline, Seed, Shape, Space
 
 

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from approxkl._arrays import Array, Floats, to_numpy
 from approxkl._core import checks
-from approxkl._core.arrays import Array, Floats, to_numpy
 from approxkl.distributions import from_scipy, from_torch
 from approxkl.distributions.base import (
     Distribution,

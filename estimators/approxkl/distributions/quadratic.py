@@ -12,7 +12,7 @@ from decimal import Decimal
 
 import numpy as np
 
-from approxkl._core.arrays import Floats
+from approxkl._arrays import Floats
 from approxkl.distributions.base import UNKNOWN, Summary
 
 # Within rounding of the point where E[rᵗ] diverges, as for a std of √2, call it divergent.

@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from approxkl._core.arrays import Floats
+from approxkl._arrays import Floats
 from approxkl.distributions.markov import MarkovPair, steps_of
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from approxkl._arrays import Floats
 from approxkl._core import checks
-from approxkl._core.arrays import Floats
 from approxkl._core.options import AGGREGATIONS
 from approxkl.catalog.bracket import Mean
 

@@ -6,15 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from approxkl._core.arrays import (
-    Array,
-    Floats,
-    as_arrays,
-    as_mask,
-    namespace,
-    nan_if_stray,
-    to_numpy,
-)
+from approxkl._arrays import Array, Floats, as_arrays, as_mask, namespace, nan_if_stray, to_numpy
 
 Reader: TypeAlias = Callable[[Array], Array]
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from approxkl._arrays import Floats
 from approxkl._core import tails
-from approxkl._core.arrays import Floats
 from approxkl._core.rounding import short, with_error
 from approxkl._core.text import listed, plural
 from approxkl.inference.evidence import FLOAT32_NOISE, Evidence

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from approxkl._arrays import Array, Floats
 from approxkl._core import checks
-from approxkl._core.arrays import Array, Floats
 from approxkl._core.options import Aggregate
 from approxkl.catalog.estimator import Estimator
 from approxkl.catalog.selection import EstimatorLike, as_estimator

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from approxkl._core.arrays import Floats
+from approxkl._arrays import Floats
 from approxkl.catalog import bracket
 from approxkl.catalog.bracket import Bracket, Choice, Mean, Spread
 from approxkl.inference.aggregation import Clusters

@@ -2,7 +2,7 @@
 
 import math
 
-from approxkl._core.arrays import Floats
+from approxkl._arrays import Floats
 from approxkl.catalog.bracket import t_quantile
 from approxkl.inference.aggregation import Clusters
 

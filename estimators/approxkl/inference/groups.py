@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from approxkl._core.arrays import Array, Floats, as_arrays, cast, namespace, to_numpy
+from approxkl._arrays import Array, Floats, as_arrays, cast, namespace, to_numpy
 from approxkl.inference.batch import Reader, has_rows, padded
 
 MISSING = -1  # the number of a row that has no label

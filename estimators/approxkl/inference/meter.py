@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from approxkl._arrays import Array, Floats, detach, is_traced, namespace, to_numpy
 from approxkl._core import checks
-from approxkl._core.arrays import Array, Floats, detach, is_traced, namespace, to_numpy
 from approxkl._core.options import Aggregate
 from approxkl._core.text import plural
 from approxkl.catalog.selection import as_estimator

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from approxkl._core.arrays import Array, Floats, cast, namespace
+from approxkl._arrays import Array, Floats, cast, namespace
 
 SIZE = 4  # numbers in a `tally`
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from approxkl._core.arrays import Floats
+from approxkl._arrays import Floats
 from approxkl.inference.aggregation import Clusters
 
 _ENOUGH = 1 << 13  # rows to look at; more would not change the choice

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from approxkl._core.arrays import Array, Floats
+from approxkl._arrays import Array, Floats
 from approxkl.catalog.estimator import Draws, Estimator
 from approxkl.catalog.fitting import Terms
 from approxkl.inference.aggregation import Clusters

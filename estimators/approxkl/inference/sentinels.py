@@ -1,6 +1,6 @@
 """Values that servers and trainers write in place of a log-prob."""
 
-from approxkl._core.arrays import Array, namespace
+from approxkl._arrays import Array, namespace
 
 HIGHEST = -100  # the label that a loss ignores
 

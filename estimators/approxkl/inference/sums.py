@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from approxkl._core.arrays import Array, Floats, cast, namespace, quiet, to_numpy
+from approxkl._arrays import Array, Floats, cast, namespace, quiet, to_numpy
 from approxkl._core.threads import in_slices
 from approxkl.catalog.bracket import BOUND, LARGEST_LOG_RATIO
 from approxkl.estimators import k3_of

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from approxkl._core.arrays import Floats
-from approxkl.execution.jobs import Row
+from approxkl._arrays import Floats
+from approxkl.simulation.jobs import Row
 from approxkl.simulation.scores import Answers
 
 

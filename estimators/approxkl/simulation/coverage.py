@@ -5,15 +5,15 @@ from math import nan
 
 import numpy as np
 
+from approxkl._arrays import Floats
 from approxkl._core import checks
-from approxkl._core.arrays import Floats
-from approxkl.execution.jobs import Row, State, stream
 from approxkl.inference.aggregation import Clusters
 from approxkl.inference.evidence import Evidence
 from approxkl.inference.intervals import bracketed
 from approxkl.inference.sums import Sums
 from approxkl.simulation import scores
-from approxkl.simulation.job import BLOCK, MAX_NUMBERS, MAX_WHOLE_BATCH
+from approxkl.simulation.batches import BLOCK, MAX_NUMBERS, MAX_WHOLE_BATCH
+from approxkl.simulation.jobs import Row, State, stream
 from approxkl.simulation.populations import Population
 
 ESTIMATORS = ("k1", "k3", "auto")

@@ -6,7 +6,7 @@ of the deviations from the mean, and the number of negative values. Callers sile
 
 import numpy as np
 
-from approxkl._core.arrays import Floats
+from approxkl._arrays import Floats
 
 COUNT, TOTAL, M2, M3, M4, NEGATIVE = range(6)
 

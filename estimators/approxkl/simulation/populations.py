@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 from scipy import special
 
-from approxkl._core.arrays import Floats
+from approxkl._arrays import Floats
 from approxkl.distributions.base import Pair, stream_key
 from approxkl.distributions.categorical import CategoricalPair
 from approxkl.distributions.markov import MarkovPair

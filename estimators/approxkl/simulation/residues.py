@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from approxkl.execution.jobs import Row
+from approxkl.simulation.jobs import Row
 
 _OF_A_MEAN = 1e-11  # a sum over many outcomes keeps about this share of the KL
 _OF_A_SPREAD = 1e-6  # it is the root of such a difference, and so keeps half the digits

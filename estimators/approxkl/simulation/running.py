@@ -11,8 +11,8 @@ from approxkl._core import checks
 from approxkl.catalog.selection import Chosen, as_estimators, baseline_among
 from approxkl.distributions.base import Seed
 from approxkl.distributions.pairing import DistributionLike, pair_of
-from approxkl.execution import jobs
-from approxkl.simulation.job import SimulationJob
+from approxkl.simulation import jobs
+from approxkl.simulation.batches import SimulationJob
 
 
 def simulate(

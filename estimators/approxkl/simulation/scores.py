@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from approxkl._core.arrays import Floats
+from approxkl._arrays import Floats
 from approxkl.catalog.bracket import t_quantile
 from approxkl.catalog.estimator import Estimator
 from approxkl.distributions.base import UNKNOWN, Pair, Summary
-from approxkl.execution.jobs import Row, State
 from approxkl.inference.intervals import Verdict
+from approxkl.simulation.jobs import Row, State
 from approxkl.simulation.moments import NEGATIVE
 
 ERRORS = (  # summed over batches

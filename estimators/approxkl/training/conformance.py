@@ -14,8 +14,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from approxkl._arrays import Floats, detach, to_numpy
 from approxkl._core import checks, extras
-from approxkl._core.arrays import Floats, detach, to_numpy
 from approxkl.catalog.estimator import PerDraw
 from approxkl.catalog.recipes import Recipe
 from approxkl.catalog.selection import EstimatorLike, as_estimator

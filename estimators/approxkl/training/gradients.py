@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from approxkl._arrays import Floats
 from approxkl._core import checks
-from approxkl._core.arrays import Floats
 from approxkl._core.options import PLACEMENTS, WEIGHTS, Placement, Weight
 from approxkl.catalog.estimator import Draws, Estimator
 from approxkl.catalog.probes import MILD

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from approxkl._core.arrays import Floats
+from approxkl._arrays import Floats
 from approxkl.catalog.estimator import Draws
 from approxkl.distributions.categorical import log_softmax
 from approxkl.training.gradients import Penalty

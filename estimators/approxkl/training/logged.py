@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from approxkl._core.arrays import Floats
+from approxkl._arrays import Floats
 from approxkl.catalog.recipes import Recipe
 from approxkl.inference.aggregation import Clusters
-from approxkl.rollouts.fields import is_named_as
-from approxkl.rollouts.rollouts import Rollouts
+from approxkl.io.fields import is_named_as
+from approxkl.io.rollouts import Rollouts
 
 
 @dataclass(frozen=True)

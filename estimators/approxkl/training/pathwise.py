@@ -8,7 +8,7 @@ import functools
 import sys
 from typing import Any
 
-from approxkl._core.arrays import Array, namespace
+from approxkl._arrays import Array, namespace
 
 _MESSAGE = (
     "logprob and ref_logprob carry gradients that seem to have one source, as for reparameterised "

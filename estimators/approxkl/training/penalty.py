@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from approxkl._core.arrays import (
+from approxkl._arrays import (
     Array,
     as_floats,
     as_mask,
@@ -79,7 +79,7 @@ def kl_penalty(
 def _with_slope(value: Array, slope: Array, logprob: Array) -> Array:
     """Return `value` with the gradient `slope` in `logprob`, or 0 where either is not finite."""
     if is_plain_torch(value, logprob):
-        from approxkl._core.torch_kernels import WithSlope
+        from approxkl._kernels.torch_k3 import WithSlope
 
         return WithSlope.apply(value, slope, logprob)
     xp, fixed = namespace(logprob), detach(logprob)

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from typing import Literal
 
-from approxkl._core import checks
-from approxkl._core.arrays import (
+from approxkl._arrays import (
     Array,
     as_arrays,
     as_mask,
@@ -18,6 +17,7 @@ from approxkl._core.arrays import (
     quiet,
     working_type,
 )
+from approxkl._core import checks
 from approxkl.estimators import log_ratio_of
 from approxkl.training.penalty import kl_penalty
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
-from approxkl._core.arrays import Array
+from approxkl._arrays import Array
 from approxkl.logits import kl_from_logits
 from approxkl.training.trl_sampler import base_model, has_rotary_positions
 

@@ -11,8 +11,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from approxkl._core.arrays import Array, to_numpy
-from approxkl.rollouts.recording import save
+from approxkl._arrays import Array, to_numpy
+from approxkl.io.recording import save
 from approxkl.training.trl_logits import exact_kl, random_state
 from approxkl.training.trl_sampler import SCORE, departures
 from approxkl.training.window import MicroBatch, metrics

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from approxkl._core.arrays import Array, Floats, to_numpy
+from approxkl._arrays import Array, Floats, to_numpy
 from approxkl.inference.aggregation import Clusters
 from approxkl.inference.exact import exact_mean
 from approxkl.inference.groups import Labels, numbered

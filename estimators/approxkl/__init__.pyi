@@ -1,0 +1,47 @@
+# The public names. `lazy_loader` reads this file, and so do type checkers.
+from .auditing.faults import Finding as Finding
+from .auditing.inspection import audit as audit
+from .auditing.result import Audit as Audit
+from .catalog.frameworks import recipe as recipe
+from .catalog.functions import per_batch as per_batch
+from .catalog.recipes import Recipe as Recipe
+from .distributions.categorical import Categorical as Categorical
+from .distributions.exact import Moments as Moments
+from .distributions.exact import best_coefficient as best_coefficient
+from .distributions.exact import cross_entropy as cross_entropy
+from .distributions.exact import entropy as entropy
+from .distributions.exact import exact_moments as exact_moments
+from .distributions.exact import kl as kl
+from .distributions.exact import samples_needed as samples_needed
+from .distributions.gaussian import MultivariateNormal as MultivariateNormal
+from .distributions.gaussian import Normal as Normal
+from .distributions.markov import MarkovPolicy as MarkovPolicy
+from .divergences import f_divergence as f_divergence
+from .estimators import control_variate as control_variate
+from .estimators import k1 as k1
+from .estimators import k2 as k2
+from .estimators import k3 as k3
+from .inference.estimation import estimate as estimate
+from .inference.meter import Meter as Meter
+from .inference.result import Estimate as Estimate
+from .io.reading import example_rollouts as example_rollouts
+from .io.reading import read_rollouts as read_rollouts
+from .io.rollouts import Rollouts as Rollouts
+from .logits import kl_from_logits as kl_from_logits
+from .simulation.running import simulate as simulate
+from .study.figures.pivoting import latex_table as latex_table
+from .study.figures.plots import plot_table as plot_table
+from .study.figures.plots import plot_values as plot_values
+from .study.result import StudyResult as StudyResult
+from .study.running import run_study as run_study
+from .study.stored import read_study as read_study
+from .training.conformance import Check as Check
+from .training.conformance import Conformance as Conformance
+from .training.conformance import check_estimator as check_estimator
+from .training.gradients import expected_gradient as expected_gradient
+from .training.gradients import gradient_variance as gradient_variance
+from .training.penalty import kl_penalty as kl_penalty
+from .training.top_k import kl_top_k as kl_top_k
+from .training.watching import watch as watch
+
+__version__: str

@@ -1,0 +1,217 @@
+"""`kl_from_logits` tuned for eager torch: a few rows at a time, with a closed-form gradient.
+
+It uses the formula of `logit_kernel`, and with e as it is there,
+
+    ∂KL/∂logits = −q e,   ∂KL/∂ref_logits = p − q = q expm1(e − KL).
+
+The backward pass rebuilds q and e from the inputs and a few numbers for each row. Any row that this
+path cannot vouch for goes to the careful formula, as do second derivatives.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from approxkl._arrays import Floats, is_plain_torch
+from approxkl._kernels.blocks import Block, blocks_of
+from approxkl._kernels.numpy_logits import LARGEST_E, LEAST_KL, OFFSET_COST
+
+Careful: TypeAlias = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # both sides, and a mask
+Slopes: TypeAlias = list[Tensor | None]  # in logits and in ref_logits; None where it is not needed
+
+# Logits in a block, of which three copies are in use. Each core of a CPU wants its share in the
+# cache; a GPU wants an operation to outlast its launch, and gets 88 MB of float32 to work in.
+_CORE_BLOCK, _DEVICE_BLOCK = 5 << 16, 7 << 20
+_CAREFUL_SHARE = 16  # of a block: the careful formula keeps that many times more for its gradient
+
+_MASKED, _FAST, _CAREFUL, _EMPTY = range(4)  # the kinds of row
+
+
+class _Rows(NamedTuple):
+    """The numbers that are kept for each row."""
+
+    top: Tensor  # the largest logit
+    total: Tensor  # the sum of the weights, exp(logits − top)
+    shift: Tensor  # the largest of ref_logits, less `top`
+    mean: Tensor  # of ref_logits − logits − shift, under q
+    kl: Tensor
+    kind: Tensor
+
+
+def kl_of_rows(
+    logits: Tensor,
+    ref_logits: Tensor,
+    counted: Tensor,
+    dtype: torch.dtype,
+    careful: Careful,
+) -> tuple[Tensor, bool]:
+    """Return each row's KL, and whether a counted row is all −inf on either side."""
+    shape = (*counted.shape, logits.shape[-1])
+    sides = [logits, ref_logits]
+    if torch.is_grad_enabled() and (logits.requires_grad or ref_logits.requires_grad):
+        # Autograd will not keep a tensor made in inference mode, since it cannot see it change.
+        sides = [side.clone() if side.is_inference() else side for side in sides]
+    kl, has_empty = _KL.apply(*(side.expand(shape) for side in sides), counted, dtype, careful)
+    return kl, has_empty
+
+
+class _KL(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(
+        ctx: Any,
+        logits: Tensor,
+        ref_logits: Tensor,
+        counted: Tensor,
+        dtype: torch.dtype,
+        careful: Careful,
+    ) -> tuple[Tensor, bool]:
+        rows = _measure(logits, ref_logits, counted, dtype)
+        ctx.save_for_backward(logits, ref_logits, *rows)
+        ctx.careful, ctx.kinds = careful, _to_host(rows.kind[..., 0])  # the one wait for a GPU
+        kl = torch.where(counted, rows.kl[..., 0], 0.0)
+        for chosen in _careful_rows(logits, ctx.kinds):
+            kl[chosen] = careful(logits[chosen], ref_logits[chosen], None)
+        return kl, bool((ctx.kinds == _EMPTY).any())
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor, _: None) -> tuple[Tensor | None, ...]:
+        logits, ref_logits, *numbers = ctx.saved_tensors
+        rows, needed = _Rows(*numbers), ctx.needs_input_grad[:2]
+        if torch.is_grad_enabled() or not is_plain_torch(upstream):  # it has a graph, or a batch
+            counted = rows.kind[..., 0] != _MASKED
+            slopes = _by_autograd(ctx.careful, [logits, ref_logits], counted, upstream, needed)
+            return *slopes, None, None, None
+        slopes = _in_closed_form(logits, ref_logits, rows, ctx.kinds == _FAST, upstream, needed)
+        for chosen in _careful_rows(logits, ctx.kinds):
+            with torch.inference_mode(False), torch.no_grad():
+                sides = [side[chosen].detach().requires_grad_() for side in (logits, ref_logits)]
+                parts = _by_autograd(ctx.careful, sides, None, upstream[chosen], needed)
+            for slope, part in zip(slopes, parts, strict=True):
+                if slope is not None:
+                    slope[chosen] = part
+        return *slopes, None, None, None
+
+
+def _measure(logits: Tensor, ref_logits: Tensor, counted: Tensor, dtype: torch.dtype) -> _Rows:
+    numbers = logits.new_zeros((6, *counted.shape, 1), dtype=dtype)
+    # To read the mask on a GPU would be a second wait, so every row is worked there.
+    wanted = _to_host(counted) if _is_on_host(logits) else np.ones(counted.shape, bool)
+    for block, (weight, e, spare) in _blocks(logits, wanted, dtype):
+        top, ref_top, total, mean, highest, spread = numbers[:, *block]
+        first, second = _read(logits[block], weight), _read(ref_logits[block], e)
+        torch.amax(first, -1, keepdim=True, out=top)
+        torch.amax(second, -1, keepdim=True, out=ref_top)
+        _weigh(first, second, top, ref_top - top, weight, e)
+        torch.sum(weight, -1, keepdim=True, out=total)
+        torch.sum(torch.mul(weight, e, out=spare), -1, keepdim=True, out=mean)
+        torch.amax(e.sub_(mean.div_(total)), -1, keepdim=True, out=highest)
+        torch.sum(torch.expm1(e, out=spare).sub_(e).mul_(weight), -1, keepdim=True, out=spread)
+    top, ref_top, total, mean, highest, spread = numbers
+    kl, shift = torch.log1p(spread / total), ref_top - top
+
+    # The likeliest token has next to no rounding, so the least KL shrinks with the others' share.
+    tail, offset = 1 - 1 / total + 1e-6, shift.abs() + mean.abs()
+    floor = LEAST_KL[dtype.itemsize] * (4 * tail).clamp(max=1)
+    is_sharp = (kl > floor * (OFFSET_COST * offset**2).clamp(min=1)) & (highest < LARGEST_E)
+    is_same = (kl == 0) & (highest == 0) & (shift == 0)  # as on a run's first step
+    kind = torch.where(is_sharp | is_same, _FAST, _CAREFUL)
+    kind = torch.where((top == -math.inf) | (ref_top == -math.inf), _EMPTY, kind)
+    return _Rows(top, total, shift, mean, kl, torch.where(counted[..., None], kind, _MASKED))
+
+
+def _in_closed_form(
+    logits: Tensor,
+    ref_logits: Tensor,
+    rows: _Rows,
+    is_fast: Floats,
+    upstream: Tensor,
+    needed: tuple[bool, bool],
+) -> Slopes:
+    """Return the gradients of the fast rows, and 0 in the others."""
+    start = logits.new_empty if is_fast.all() else logits.new_zeros
+    slope, ref_slope = (
+        start(side.shape, dtype=side.dtype) if is_needed else None
+        for side, is_needed in zip((logits, ref_logits), needed, strict=True)
+    )
+    scale = upstream[..., None] / rows.total
+    for block, (weight, e, spare) in _blocks(logits, is_fast, rows.kl.dtype):
+        first, second = _read(logits[block], weight), _read(ref_logits[block], e)
+        _weigh(first, second, rows.top[block], rows.shift[block], weight, e)
+        weight *= scale[block]
+        torch.sub(rows.mean[block], e, out=e)  # which is now −e
+        if not is_fast[block].all():
+            for values in (weight, e):
+                values.masked_fill_(rows.kind[block] != _FAST, 0.0)
+        if slope is not None:
+            slope[block] = torch.mul(weight, e, out=spare)
+        if ref_slope is not None:
+            kl = torch.where(rows.kind[block] == _FAST, rows.kl[block], 0.0)
+            ref_slope[block] = torch.sub(-kl, e, out=e).expm1_().mul_(weight)
+    return [slope, ref_slope]
+
+
+def _weigh(
+    logits: Tensor, ref_logits: Tensor, top: Tensor, shift: Tensor, weight: Tensor, gap: Tensor
+) -> None:
+    """Write exp(logits − top) into `weight`, and ref_logits − logits − shift into `gap`."""
+    torch.sub(ref_logits, logits, out=gap).sub_(shift)
+    gap.nan_to_num_(0.0, math.inf, -math.inf)  # where both sides ban a token, it has no weight
+    # On a CPU, torch's exp can be four times as slow as its exp2, and slower still at −inf.
+    torch.sub(logits, top, out=weight).mul_(math.log2(math.e)).exp2_()
+
+
+def _read(values: Tensor, scratch: Tensor) -> Tensor:
+    return values if values.dtype == scratch.dtype else scratch.copy_(values)
+
+
+def _blocks(logits: Tensor, wanted: Floats, dtype: torch.dtype) -> Iterator[tuple[Block, Tensor]]:
+    """Yield each block of rows that has a wanted one, with three arrays of its shape to work in."""
+    blocks = blocks_of(wanted.shape, _rows_in_block(logits))
+    scratch = logits.new_empty((3, logits[blocks[0]].numel()), dtype=dtype)
+    for block in blocks:
+        if wanted[block].any():
+            shape = logits[block].shape
+            yield block, scratch[:, : shape.numel()].view(3, *shape)
+
+
+def _careful_rows(logits: Tensor, kinds: Floats) -> Iterator[tuple[Tensor, ...]]:
+    """Yield indices of the rows that need the careful formula, a few at a time."""
+    places = np.argwhere(kinds == _CAREFUL)
+    if not len(places):
+        return
+    # The copy must block: MPS would read the array after it has been freed.
+    rows = torch.as_tensor(places, device=logits.device)
+    step = max(1, _rows_in_block(logits) // _CAREFUL_SHARE)
+    for start in range(0, len(rows), step):
+        yield tuple(rows[start : start + step].T)
+
+
+def _by_autograd(
+    careful: Careful,
+    sides: list[Tensor],
+    counted: Tensor | None,
+    upstream: Tensor,
+    needed: tuple[bool, bool],
+) -> Slopes:
+    with torch.enable_grad():
+        kl = careful(sides[0], sides[1], counted)
+    inputs = [side for side, is_needed in zip(sides, needed, strict=True) if is_needed]
+    slopes = iter(torch.autograd.grad(kl, inputs, upstream, create_graph=torch.is_grad_enabled()))
+    return [next(slopes) if is_needed else None for is_needed in needed]
+
+
+def _rows_in_block(logits: Tensor) -> int:
+    size = _CORE_BLOCK * torch.get_num_threads() if _is_on_host(logits) else _DEVICE_BLOCK
+    return max(1, int(min(size, _DEVICE_BLOCK) // logits.shape[-1]))
+
+
+def _is_on_host(values: Tensor) -> bool:
+    return bool(values.is_cpu)
+
+
+def _to_host(values: Tensor) -> Floats:
+    return np.asarray(values.cpu())

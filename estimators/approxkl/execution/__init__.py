@@ -1,1 +1,0 @@
-"""Random streams, jobs, checkpoints and the cluster. Nothing here knows what a job computes."""

@@ -1,0 +1,1 @@
+"""A chart as data, and its drawing. Nothing here knows a study."""

@@ -1,1 +1,0 @@
-"""Tables, figures, the manifest and the index. Nothing here knows an estimator."""

@@ -1,0 +1,1 @@
+"""`kind = "moments"`: `simulate` on every pair, at every batch size."""

@@ -1,0 +1,1 @@
+"""Tables and numbers in LaTeX and Markdown. Nothing here knows a study."""
