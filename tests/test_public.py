@@ -76,7 +76,7 @@ def test_imports_point_one_way():
         rooms = {other.split(".")[0] for other in imported} & floors.keys() - {room}
         assert all(floors[other] < floors.get(room, 0) for other in rooms), name
         if name.startswith(("plot.", "tables.")):  # they know no estimator and no study
-            assert rooms <= {"_core", "tables"}, name
+            assert rooms <= {"_core", "_arrays", "tables"}, name
     modules = {
         name: {o if o in graph else o.rpartition(".")[0] for o in others}
         for name, others in graph.items()

@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from approxkl._arrays import Floats
-from approxkl._core import tails
+from approxkl.catalog import tails
 from approxkl.estimators import k3_of
 
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from approxkl._arrays import Floats
-from approxkl._core import tails
 from approxkl._core.rounding import short, with_error
 from approxkl._core.text import listed, plural
+from approxkl.catalog import tails
 from approxkl.inference.evidence import FLOAT32_NOISE, Evidence
 from approxkl.inference.sums import Excess, Sums
 

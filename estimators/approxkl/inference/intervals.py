@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 
 from approxkl._arrays import Floats
-from approxkl._core import tails
+from approxkl.catalog import tails
 from approxkl.catalog.bracket import t_quantile
 from approxkl.catalog.estimator import Draws, Estimator
 from approxkl.catalog.fitting import Terms

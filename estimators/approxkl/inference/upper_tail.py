@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from approxkl._arrays import Floats
-from approxkl._core import tails
+from approxkl.catalog import tails
 
 # Calibrated on Student's t against a normal: the values that make a tail, as a multiple of the root
 # of the tokens; the nats below which a value is no outlier; and the heaviest shape to allow for.

@@ -20,7 +20,7 @@ from approxkl.distributions.pairing import warn_if_unknown
 from approxkl.inference import intervals
 from approxkl.inference.evidence import Evidence
 from approxkl.simulation import contests, scores
-from approxkl.simulation.jobs import Row, State, stream
+from approxkl.simulation.jobs import Job, Row, State, stream
 from approxkl.simulation.moments import COUNT, M2, TOTAL, pool, tally
 from approxkl.simulation.residues import without_residue_ratios, without_residues
 
@@ -39,6 +39,10 @@ class SimulationJob:
     estimators: Mapping[str, Estimator]
     baseline: str | None
     seed: int
+
+    def job(self) -> Job:
+        self.check()
+        return Job(self.run, self.rows, self.parts, self.merge)
 
     def check(self) -> None:
         """Refuse, before any work, what could not be done."""

@@ -13,7 +13,7 @@ from approxkl.inference.intervals import bracketed
 from approxkl.inference.sums import Sums
 from approxkl.simulation import scores
 from approxkl.simulation.batches import BLOCK, MAX_NUMBERS, MAX_WHOLE_BATCH
-from approxkl.simulation.jobs import Row, State, stream
+from approxkl.simulation.jobs import Job, Row, State, stream
 from approxkl.simulation.populations import Population
 
 ESTIMATORS = ("k1", "k3", "auto")
@@ -25,6 +25,10 @@ class CoverageJob:
     clusters: int
     replicates: int
     seed: int
+
+    def job(self) -> Job:
+        self.check()
+        return Job(self.run, self.rows, self.parts, self.merge)
 
     def check(self) -> None:
         numbers = self.clusters * self.population.width

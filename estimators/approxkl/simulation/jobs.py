@@ -4,9 +4,14 @@ Parts are fixed by the work alone and merge in their own order, so a result neve
 where they ran, on how many ran at once, or on whether the run was resumed.
 """
 
+import json
+import operator
+import threading
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol, TypeAlias
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -17,16 +22,42 @@ from approxkl._core.threads import in_order, usable_cpus
 State: TypeAlias = dict[str, Floats]
 Row: TypeAlias = dict[str, Any]
 
+# A plain function spends its time in Python, where two threads only slow each other down.
+_ONE_AT_A_TIME = threading.Lock()
 
-class Job(Protocol):
-    @property
-    def parts(self) -> int: ...
 
-    def run(self, part: int) -> State: ...
+@dataclass(frozen=True, eq=False)
+class Job:
+    """Some rows of a table, computed in parts that may run anywhere."""
 
-    def merge(self, done: State, following: State) -> State: ...
+    run: Callable[[int], State]  # computes one part, given its number
+    rows: Callable[[State], list[Row]]  # of all parts, merged
+    parts: int = 1
+    merge: Callable[[State, State], State] = operator.or_
 
-    def rows(self, done: State) -> list[Row]: ...
+    @classmethod
+    def of(cls, function: Callable[[], list[Row]], columns: Row | None = None) -> "Job":
+        """Return a job of one part. `columns` are put in front of each of the function's rows."""
+        job = cls(partial(_call, function), lambda state: unpack(state["rows"]))
+        return job.then(lambda rows: [(columns or {}) | row for row in rows])
+
+    def then(self, finish: Callable[[list[Row]], list[Row]]) -> "Job":
+        """Return this job, with `finish` applied to its rows."""
+        return replace(self, rows=lambda state: finish(self.rows(state)))
+
+
+def _call(function: Callable[[], list[Row]], part: int) -> State:
+    with _ONE_AT_A_TIME:
+        return {"rows": pack(function())}
+
+
+def pack(rows: list[Row]) -> Any:
+    """Return rows as an array of bytes, which a state or a checkpoint can hold."""
+    return np.frombuffer(json.dumps(rows, default=lambda value: value.item()).encode(), np.uint8)
+
+
+def unpack(packed: Any) -> list[Row]:
+    return list(json.loads(packed.tobytes()))
 
 
 Task: TypeAlias = tuple[Job, int]

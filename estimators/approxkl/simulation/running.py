@@ -76,8 +76,7 @@ def simulate(
         None if baseline is None else baseline_among(baseline, resolved),
         _seed(rng),
     )
-    job.check()
-    return pd.DataFrame(jobs.complete(job, jobs.on_threads(workers)))
+    return pd.DataFrame(jobs.complete(job.job(), jobs.on_threads(workers)))
 
 
 def _seed(rng: Seed) -> int:

@@ -14,8 +14,7 @@ from typing import Any
 import numpy as np
 
 from approxkl._core.storage import replace_durably
-from approxkl.simulation.jobs import Row, Runner, State, Task
-from approxkl.study.work import Work, pack, unpack
+from approxkl.simulation.jobs import Job, Row, Runner, State, Task, pack, unpack
 
 SECONDS_BETWEEN_SAVES = 2.0
 
@@ -51,18 +50,18 @@ def save(path: Path, done: Progress) -> None:
 
 
 def run_all(
-    work: Iterable[Work],
+    jobs: Iterable[Job],
     runner: Runner,
     done: Progress,
     path: Path | None,
     advance: Callable[[], object],
 ) -> list[Row]:
-    waiting: deque[Work] = deque()
+    waiting: deque[Job] = deque()
 
     def tasks(first_job: int, first_part: int) -> Iterator[Task]:
-        for one in islice(work, first_job, None):
+        for one in islice(jobs, first_job, None):
             waiting.append(one)
-            yield from ((one.job, part) for part in range(first_part, one.job.parts))
+            yield from ((one, part) for part in range(first_part, one.parts))
             first_part = 0
 
     saved_at = time.monotonic()
@@ -83,10 +82,10 @@ def run_all(
     return done.rows
 
 
-def _advanced(done: Progress, work: Work, following: State) -> Progress:
-    state = work.job.merge(done.state, following) if done.parts else following
-    if done.parts + 1 < work.job.parts:
+def _advanced(done: Progress, job: Job, following: State) -> Progress:
+    state = job.merge(done.state, following) if done.parts else following
+    if done.parts + 1 < job.parts:
         return Progress(done.rows, done.jobs, done.parts + 1, state, done.all_parts + 1)
     # Packing gives fresh rows the very types of restored ones.
-    rows = unpack(pack(work.finish(work.job.rows(state))))
+    rows = unpack(pack(job.rows(state)))
     return Progress(done.rows + rows, done.jobs + 1, all_parts=done.all_parts + 1)

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from approxkl._core import extras
-from approxkl.simulation.jobs import Job, Runner, State, Task
+from approxkl.simulation.jobs import Runner, State, Task
 from approxkl.study.provenance import source_checksum
 
 SECONDS_FOR_A_FIRST_WORKER = 10
@@ -53,7 +53,7 @@ def on_cluster(
             while chunk := list(islice(of_one_job, _PARTS_A_TASK)):
                 # Unlike scattered data, a task's result is made again if its worker dies.
                 remote = remote or client.submit(
-                    _Parcel, cloudpickle.dumps(job), identity(), pure=False
+                    _Parcel, cloudpickle.dumps(job.run), identity(), pure=False
                 )
                 yield remote, [part for _, part in chunk]
 
@@ -117,16 +117,16 @@ class _Parcel:
         return _Parcel, (self.pickled, self.expected)  # so it passes between workers unopened
 
     @cached_property
-    def job(self) -> Job:
+    def run(self) -> Callable[[int], State]:
         for name, ours, theirs in zip(_COMPARED, self.expected, identity(), strict=True):
             if ours != theirs:
                 raise ValueError(
                     f"--scheduler: a worker has {name} {theirs}, but this process has {ours}: "
                     "start every worker with the same Python, NumPy and approxkl as here"
                 )
-        job: Job = pickle.loads(self.pickled)
-        return job
+        run: Callable[[int], State] = pickle.loads(self.pickled)
+        return run
 
 
 def _run(parcel: _Parcel, parts: list[int]) -> list[State]:
-    return [parcel.job.run(part) for part in parts]
+    return [parcel.run(part) for part in parts]

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Annotated, Any, Self, TypeAlias
 
 import pandas as pd
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, field_validator
 
 from approxkl.catalog.estimator import Estimator
 from approxkl.catalog.selection import Request
-from approxkl.simulation.jobs import Row
+from approxkl.simulation.jobs import Job, Row
 from approxkl.study.added import AddedEstimators
 from approxkl.study.figures.results import Results
 from approxkl.study.files import Presentation
@@ -19,12 +19,11 @@ from approxkl.study.lineup import Lineup, Roster
 from approxkl.study.pairs import MAX_POINTS, PairKeys, Point
 from approxkl.study.prose import Report
 from approxkl.study.schema import SEVERAL, Keys, Seed
-from approxkl.study.work import Work
 from approxkl.tables.sheets import Sheet, sheet_of
 
 CONFIG_VERSION = 1
 
-Show: TypeAlias = Callable[[Results], Presentation]
+View: TypeAlias = Callable[[Results], Presentation]
 
 
 def _name_or_table(given: Any) -> Any:
@@ -47,37 +46,45 @@ class Study(Keys):
     estimators: Annotated[list[Listed], SEVERAL] | None = None  # beside the kind's own
     report: Report | None = None
 
-    def lineup(self, added: AddedEstimators) -> Lineup:
-        return Lineup.of(self.estimators or [], added).serving(self.admit)
+    _folder: Path = PrivateAttr(Path())  # of the config, where the files that it names are
+
+    def jobs(self, lineup: Lineup) -> Iterator[Job]:
+        """Yield the jobs whose rows make table.csv. Bad keys raise here, before any job runs."""
+        raise NotImplementedError
+
+    def side_tables(self, results: Results, lineup: Lineup) -> Mapping[str, pd.DataFrame]:
+        """Compute any more tables that the views need, each under the stem of its file."""
+        return {}
+
+    def views(self, results: Results) -> list[View]:
+        """Return the functions that turn tables into figures, findings and printed tables.
+
+        A view may be given any subset of the rows. The one that prints the whole table may also
+        give a headline, which is used if no other view gives one.
+        """
+        raise NotImplementedError
 
     def admit(self, estimator: Estimator) -> None:
         """Raise, with the reason, if an estimator cannot serve in this kind of study."""
 
-    def work(self, lineup: Lineup) -> Iterator[Work]:
-        """Yield jobs lazily, so that one pair at a time is in memory. Bad keys raise here."""
-        raise NotImplementedError
+    def with_derived_columns(self, results: Results) -> Results:
+        """Add columns that follow from the stored ones, for views and `[report]` to read."""
+        return results
+
+    def baseline_of(self, lineup: Lineup) -> str | None:
+        return None
+
+    def lineup(self, added: AddedEstimators) -> Lineup:
+        return Lineup.of(self.estimators or [], added).serving(self.admit)
 
     def roster(self, lineup: Lineup) -> Roster:
         added = sorted(lineup.added & lineup.titles.keys())
-        return Roster(lineup.varied, added, lineup.left_out)
+        return Roster(lineup.varied, added, lineup.left_out, self.baseline_of(lineup))
 
     def results(self, table: pd.DataFrame, roster: Roster) -> Results:
         results = Results.of(table, self.described_grids(), roster.varied, self.seed)
-        return replace(results, baseline=roster.baseline, added=roster.added)
-
-    def side_tables(
-        self, results: Results, lineup: Lineup, may_sample: bool = True
-    ) -> Mapping[str, pd.DataFrame]:
-        """Measure what the figures need beyond the main table."""
-        return {}
-
-    def views(self, results: Results) -> list[Show]:
-        """Return the makers of figures and findings. Each must cope with any part of the rows."""
-        raise NotImplementedError
-
-    def tables(self, results: Results) -> Presentation:
-        """Return the whole table's sheets, and a headline for when no view gives one."""
-        raise NotImplementedError
+        results = replace(results, baseline=roster.baseline, added=roster.added)
+        return self.with_derived_columns(results)
 
     @property
     def grids(self) -> Sequence[Grid]:
@@ -95,7 +102,9 @@ class Study(Keys):
 
     def located(self, folder: Path) -> Self:
         """Return the study as read from a config in this folder."""
-        return self
+        study = self.model_copy()
+        study._folder = folder
+        return study
 
     def data_files(self) -> Mapping[str, Path]:
         """Return the data files that the results depend on, by name."""
@@ -141,7 +150,8 @@ class PairStudy(Study):
         return keys | {"pairs": [pair.resolved() for pair in self.pairs]}
 
     def located(self, folder: Path) -> Self:
-        return self.model_copy(update={"pairs": [pair.located(folder) for pair in self.pairs]})
+        pairs = [pair.located(folder) for pair in self.pairs]
+        return super().located(folder).model_copy(update={"pairs": pairs})
 
     def described_grids(self) -> Sequence[Grid]:
         words = {keys.name: keys.description for keys in self.pairs}

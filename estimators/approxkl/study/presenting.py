@@ -15,7 +15,7 @@ from approxkl.study.figures.finishing import finished
 from approxkl.study.figures.results import Results
 from approxkl.study.figures.selection import selected
 from approxkl.study.files import Presentation
-from approxkl.study.kind import Show, Study
+from approxkl.study.kind import Study, View
 from approxkl.study.lineup import Roster
 from approxkl.study.prose import FigureKeys, Report, filled
 from approxkl.study.schema import under
@@ -36,19 +36,19 @@ class Presenter:
 
     @cached_property
     @np.errstate(all="ignore")
-    def _whole(self) -> list[tuple[Show, Presentation]]:
+    def _whole(self) -> list[tuple[View, Presentation]]:
         return [(show, show(self.results)) for show in self.study.views(self.results)]
 
     @cached_property
-    def _makers(self) -> dict[str, Show]:
+    def _makers(self) -> dict[str, View]:
         return {c.name: show for show, shown in self._whole for c in shown.charts if c.panels}
 
     @cached_property
     @np.errstate(all="ignore")
     def _generated(self) -> Presentation:
         """Return everything but the charts and the prose."""
-        shown = sum((shown for _, shown in self._whole), Presentation())
-        tables = self.study.tables(self.results)
+        shown = sum((one for _, one in self._whole if not one.sheets), Presentation())
+        tables = sum((one for _, one in self._whole if one.sheets), Presentation())
         headline = Presentation(headline=shown.headline) if shown.headline else tables
         if self.report.headline and not self.roster.is_changed:
             with under("report.headline"):

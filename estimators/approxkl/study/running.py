@@ -98,8 +98,8 @@ class Plan:
         parts = 0
         with under(loaded.source):
             lineup = loaded.study.lineup(added)
-            for work in loaded.study.work(lineup):
-                parts += work.job.parts
+            for job in loaded.study.jobs(lineup):
+                parts += job.parts
                 checked()
         if out is not None:
             folder.prepare(out, loaded.name)
@@ -144,7 +144,7 @@ class Plan:
         done = checkpoint.restore(self.checkpoint)
         advance(done.all_parts, True)
         with under(self.loaded.source):
-            work = self.loaded.study.work(self.lineup)
+            work = self.loaded.study.jobs(self.lineup)
             rows = checkpoint.run_all(
                 work, runner, done, self.checkpoint, lambda: advance(1, False)
             )

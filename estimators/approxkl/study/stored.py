@@ -151,7 +151,7 @@ def _migrated(
     baseline = manifest["config"].get("baseline")
     roster = Roster(added=added, baseline=baseline or study.roster(lineup).baseline)
     results = study.results(table, roster)
-    sides = dict(study.side_tables(results, lineup, may_sample=False))
+    sides = dict(study.side_tables(results, lineup))
     if "values.csv" in manifest["files"]:
         sides[HISTOGRAMS] = _histograms(_table(path, "values.csv", manifest, set()), results)
     return table, roster, results.with_side_tables(sides)

@@ -103,6 +103,8 @@ class Results:
     baseline: str | None = None
     added: Sequence[str] = ()  # the labels of estimators that the config does not list
     side_tables: Mapping[str, pd.DataFrame] = field(default_factory=dict)
+    left_out: Sequence[str] = ()  # a sentence for each added estimator that could not serve
+    is_changed: bool = False  # a bundled study got other estimators than its prose speaks of
     is_subset: bool = False
 
     @classmethod

@@ -22,18 +22,17 @@ from approxkl.distributions.base import (
     stream_key,
 )
 from approxkl.simulation import scores
-from approxkl.simulation.jobs import Row, stream
+from approxkl.simulation.jobs import Job, Row, stream
 from approxkl.simulation.moments import tally
 from approxkl.simulation.residues import without_residues
 from approxkl.study.families import Positive
 from approxkl.study.figures.results import CURVES, Results
 from approxkl.study.files import Presentation
-from approxkl.study.kind import PairStudy, Show
+from approxkl.study.kind import PairStudy, View
 from approxkl.study.kinds import arithmetic_figures as arithmetic
 from approxkl.study.kinds.moments.curves import curves, exact_row
-from approxkl.study.lineup import Lineup, Roster
+from approxkl.study.lineup import Lineup
 from approxkl.study.schema import SEVERAL, Keys, one_of, under, whole
-from approxkl.study.work import Work, call
 
 TYPES = ("float64", "float32", "bfloat16", "float16")
 # What is rounded to the type before the formula sees it.
@@ -70,7 +69,7 @@ class ArithmeticStudy(PairStudy):
             for one in self.formulas
         }
 
-    def work(self, lineup: Lineup) -> Iterator[Work]:
+    def jobs(self, lineup: Lineup) -> Iterator[Job]:
         formulas = self._estimators()
         if len(formulas) < len(self.formulas) or formulas.keys() & {*lineup.titles, "product"}:
             raise ValueError("formulas: give each its own name, and none the name 'product'")
@@ -81,9 +80,9 @@ class ArithmeticStudy(PairStudy):
                 checks.count(
                     "samples × dimension", draws * point.pair.width, most=5 * _MOST_NUMBERS
                 )
-            yield call(partial(self._formulas, point.pair, estimators), point.columns)
+            yield Job.of(partial(self._formulas, point.pair, estimators), point.columns)
             if self.lengths and keys is not previous:  # at the pair's first point
-                yield call(partial(self._products, point.pair), point.columns)
+                yield Job.of(partial(self._products, point.pair), point.columns)
             previous = keys
 
     @np.errstate(all="ignore")
@@ -178,13 +177,10 @@ class ArithmeticStudy(PairStudy):
                 )
         return rows
 
-    def results(self, table: pd.DataFrame, roster: Roster) -> Results:
-        results = super().results(table, roster)
+    def with_derived_columns(self, results: Results) -> Results:
         return replace(results, table=arithmetic.with_rounded_mean(results.table))
 
-    def side_tables(
-        self, results: Results, lineup: Lineup, may_sample: bool = True
-    ) -> Mapping[str, pd.DataFrame]:
+    def side_tables(self, results: Results, lineup: Lineup) -> Mapping[str, pd.DataFrame]:
         if not {"bias", "spread"} & set(self.measures):
             return {}
         estimators = [*self._estimators().values(), *lineup.estimators.values()]
@@ -200,10 +196,10 @@ class ArithmeticStudy(PairStudy):
         stale = [keys.name for keys in self.pairs if keys.sampler is not None]
         return arithmetic.Formulas(self.measures, widened, stale, self.inputs[0]).named(results)
 
-    def views(self, results: Results) -> list[Show]:
+    def views(self, results: Results) -> list[View]:
         figures = self._figures(results)
         storage = [arithmetic.storage] * (len(self.inputs) > 1)
-        return [figures.show, *storage, arithmetic.underflow, figures.varied]
+        return [figures.show, *storage, arithmetic.underflow, figures.varied, self.tables]
 
     def tables(self, results: Results) -> Presentation:
         is_product = results.table["estimator"] == "product"

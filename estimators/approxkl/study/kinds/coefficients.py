@@ -16,10 +16,10 @@ from approxkl.catalog.estimator import Draws, Estimator
 from approxkl.distributions.base import Pair
 from approxkl.distributions.exact import best_coefficient
 from approxkl.simulation.batches import SimulationJob
-from approxkl.simulation.jobs import Row
+from approxkl.simulation.jobs import Job, Row
 from approxkl.study.figures.results import CURVES, Results
 from approxkl.study.files import Presentation
-from approxkl.study.kind import Listed, Show
+from approxkl.study.kind import Listed, View
 from approxkl.study.kinds import coefficients_figures as coefficients
 from approxkl.study.kinds.moments.columns import exact_rmse
 from approxkl.study.kinds.moments.config import Simulation
@@ -28,7 +28,6 @@ from approxkl.study.kinds.moments.draws import odd_kls
 from approxkl.study.lineup import Lineup
 from approxkl.study.pairs import Point
 from approxkl.study.schema import SEVERAL, Count, whole
-from approxkl.study.work import Work
 
 
 class ControlVariateStudy(Simulation):
@@ -41,8 +40,8 @@ class ControlVariateStudy(Simulation):
     def _on_grid(self) -> dict[str, float]:
         return {f"λ = {value:.12g}": value for value in self.coefficients}
 
-    def work(self, lineup: Lineup) -> Iterator[Work]:
-        for _, point, job in self.jobs(lineup):
+    def jobs(self, lineup: Lineup) -> Iterator[Job]:
+        for _, point, job in self.simulations(lineup):
             fixed = self._on_grid | {
                 coefficients.BEST: best_coefficient(point.pair.q, point.pair.p)
             }
@@ -50,23 +49,22 @@ class ControlVariateStudy(Simulation):
             estimators = {**job.estimators, **{one.name: one for one in (*more, _FIT)}}
             job = replace(job, estimators=estimators)
             job.check()
-            yield Work(job, partial(_finish, point, job))
+            yield job.job().then(partial(_finish, point, job))
 
-    def side_tables(
-        self, results: Results, lineup: Lineup, may_sample: bool = True
-    ) -> Mapping[str, pd.DataFrame]:
+    def side_tables(self, results: Results, lineup: Lineup) -> Mapping[str, pd.DataFrame]:
         return {CURVES: curves(results, self.by_name, partial(_exact_rows, lineup))}
 
     def _off_grid(self, results: Results) -> Results:
         return results.only(~results.table["estimator"].isin(self._on_grid))
 
-    def views(self, results: Results) -> list[Show]:
+    def views(self, results: Results) -> list[View]:
         return [
             odd_kls,
             partial(coefficients.variance, on_grid=self._on_grid),
             coefficients.coefficient,
             lambda part: coefficients.error(self._off_grid(part)),
             lambda part: self.on_added(self._off_grid(part)),
+            self.tables,
         ]
 
     def headline(self, results: Results) -> Presentation:

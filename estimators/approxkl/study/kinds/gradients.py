@@ -14,14 +14,13 @@ from approxkl.catalog.selection import as_estimator, as_estimators
 from approxkl.distributions.base import Pair
 from approxkl.distributions.categorical import CategoricalPair
 from approxkl.distributions.pairing import pair_of
-from approxkl.simulation.jobs import Row
+from approxkl.simulation.jobs import Job, Row
 from approxkl.study.figures.results import Results
 from approxkl.study.files import Presentation
-from approxkl.study.kind import PairStudy, Show
+from approxkl.study.kind import PairStudy, View
 from approxkl.study.kinds import gradients_figures as gradients
 from approxkl.study.lineup import Lineup
 from approxkl.study.schema import one_of, under
-from approxkl.study.work import Work, call
 from approxkl.training.gradients import Penalty, angle_between, expected_gradient, gradient_moments
 
 
@@ -33,7 +32,7 @@ class GradientsStudy(PairStudy):
     def admit(self, estimator: Estimator) -> None:
         Penalty.of(estimator, "loss")
 
-    def work(self, lineup: Lineup) -> Iterator[Work]:
+    def jobs(self, lineup: Lineup) -> Iterator[Job]:
         estimators = {**as_estimators(["k1", "k2", "k3"]), **lineup.estimators}
         penalties = [
             ({"penalty": f"{title} {words}"} | one.columns, Penalty(one, *use))
@@ -52,13 +51,14 @@ class GradientsStudy(PairStudy):
                         "gradients need a categorical pair whose KL is finite and above 0"
                     )
                 gradient_moments(point.pair, penalties[0][1])  # refuses a bad sampler
-            yield call(partial(_rows, point.pair, penalties), point.columns)
+            yield Job.of(partial(_rows, point.pair, penalties), point.columns)
 
-    def views(self, results: Results) -> list[Show]:
+    def views(self, results: Results) -> list[View]:
         return [
             partial(gradients.choices, recipes=self.recipes, names=gradients.names_of(results)),
             partial(gradients.by_recipe, recipes=self.recipes),
             partial(gradients.varied, recipes=self.recipes),
+            self.tables,
         ]
 
     def tables(self, results: Results) -> Presentation:

@@ -17,16 +17,15 @@ from approxkl.catalog.estimator import Estimator
 from approxkl.catalog.frameworks import RECIPES
 from approxkl.catalog.selection import as_estimator
 from approxkl.distributions.categorical import log_softmax
-from approxkl.simulation.jobs import Row, stream
+from approxkl.simulation.jobs import Job, Row, stream
 from approxkl.study.families import Positive
 from approxkl.study.figures.results import CURVES, Results
 from approxkl.study.files import Presentation
-from approxkl.study.kind import Show, Study
+from approxkl.study.kind import Study, View
 from approxkl.study.kinds import grpo_figures as grpo
 from approxkl.study.kinds.moments.curves import between
-from approxkl.study.lineup import Lineup, Roster
+from approxkl.study.lineup import Lineup
 from approxkl.study.schema import SEVERAL, Count, one_of, whole
-from approxkl.study.work import Work, call
 from approxkl.tables.sheets import sheet_of
 from approxkl.training.gradients import Penalty
 from approxkl.training.grpo import Task, Trainer
@@ -63,7 +62,7 @@ class GrpoStudy(Study):
         rng, shape = stream(self.seed), (self.prompts, self.answers)
         return Task(rng.random(shape), log_softmax(rng.standard_normal(shape)))
 
-    def work(self, lineup: Lineup) -> Iterator[Work]:
+    def jobs(self, lineup: Lineup) -> Iterator[Job]:
         size = len(self.betas) * self.seeds * self.prompts * self.answers
         checks.count("betas × seeds × prompts × answers", size, most=10**6)
         steps = size * self.batches * self.epochs
@@ -78,7 +77,7 @@ class GrpoStudy(Study):
                 chosen.setdefault(f"{title}-{penalty.placement}", (penalty, columns))
         for normalise, (name, (used, labels)) in product(self.normalise, chosen.items()):
             labels = {"normalise": normalise, "penalty": name} | labels
-            yield call(partial(self._rows, name, used, normalise), labels)
+            yield Job.of(partial(self._rows, name, used, normalise), labels)
 
     @np.errstate(all="ignore")
     def _rows(self, name: str, penalty: Penalty | None, normalise: bool) -> list[Row]:
@@ -125,13 +124,10 @@ class GrpoStudy(Study):
         is_known = name in fixed_points and not normalise
         return row | {"predicted_kl": task.score(fixed_points[name]())[1] if is_known else math.nan}
 
-    def results(self, table: pd.DataFrame, roster: Roster) -> Results:
-        results = super().results(table, roster)
+    def with_derived_columns(self, results: Results) -> Results:
         return replace(results, table=grpo.with_ratios(results.table))
 
-    def side_tables(
-        self, results: Results, lineup: Lineup, may_sample: bool = True
-    ) -> Mapping[str, pd.DataFrame]:
+    def side_tables(self, results: Results, lineup: Lineup) -> Mapping[str, pd.DataFrame]:
         task, largest = self.task(), results.table["beta"].max()
         betas = np.geomspace(0.005, 2 * largest or 2, 60)
         rows = [(beta, *task.score(task.optimum(beta))) for beta in betas]
@@ -154,9 +150,9 @@ class GrpoStudy(Study):
             f"{self.group_size} draws a prompt; seed {self.seed}.",
         )
 
-    def views(self, results: Results) -> list[Show]:
+    def views(self, results: Results) -> list[View]:
         figures = self._figures
-        return [figures.frontier, figures.by_beta, figures.drift, figures.varied]
+        return [figures.frontier, figures.by_beta, figures.drift, figures.varied, self.tables]
 
     def tables(self, results: Results) -> Presentation:
         table = results.printed.drop(columns=["estimator", "placement"], errors="ignore")

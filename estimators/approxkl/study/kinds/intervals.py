@@ -13,17 +13,16 @@ from approxkl.io.reading import example_rollouts
 from approxkl.simulation import populations
 from approxkl.simulation.batches import SimulationJob
 from approxkl.simulation.coverage import ESTIMATORS, CoverageJob
-from approxkl.simulation.jobs import Row
+from approxkl.simulation.jobs import Job, Row
 from approxkl.simulation.populations import Population
 from approxkl.study.figures.results import Results
 from approxkl.study.files import Presentation
 from approxkl.study.grids import Grid
-from approxkl.study.kind import Listed, Show
+from approxkl.study.kind import Listed, View
 from approxkl.study.kinds.moments import auto as intervals
 from approxkl.study.kinds.moments.config import Simulation
 from approxkl.study.lineup import Lineup
 from approxkl.study.schema import SEVERAL, under, whole
-from approxkl.study.work import Work
 
 Size = Annotated[int, whole(2, 10**7)]
 _RECORDED = {"sequence": "real sequences", "group": "real prompts"}
@@ -48,7 +47,7 @@ class IntervalsStudy(Simulation):
     def grids(self) -> Sequence[Grid]:
         return [*super().grids, *(Grid(name) for name in _RECORDED.values() if self.recording)]
 
-    def work(self, lineup: Lineup) -> Iterator[Work]:
+    def jobs(self, lineup: Lineup) -> Iterator[Job]:
         baseline = self.baseline_of(lineup)
         for _, point in self.points(max(len(self.samples), len(self.clusters))):
             pair, population = point.pair, populations.of_pair(point.pair)
@@ -66,25 +65,25 @@ class IntervalsStudy(Simulation):
                         else CoverageJob(population, size, self.replicates, self.seed)
                     )
                     job.check()
-                    yield Work(job, partial(_finish, columns, population, size))
+                    yield job.job().then(partial(_finish, columns, population, size))
         for population in _recorded() if self.recording else ():
             columns = {"pair": _RECORDED[population.unit], "weighted": False}
             for size in self.clusters:
                 job = CoverageJob(population, size, self.replicates, self.seed)
                 job.check()
-                yield Work(job, partial(_finish, columns, population, size))
+                yield job.job().then(partial(_finish, columns, population, size))
 
     @property
     def compares_auto(self) -> bool:
         return True
 
-    def views(self, results: Results) -> list[Show]:
+    def views(self, results: Results) -> list[View]:
         def on_added(part: Results) -> Presentation:  # only plain draws have such estimators
             return self.on_added(
                 part.only((part.table["unit"] == "draw") & ~part.table["weighted"])
             )
 
-        return [intervals.show, on_added]
+        return [intervals.show, on_added, self.tables]
 
     def tables(self, results: Results) -> Presentation:
         keys = ["unit", "weighted", "aggregate", "samples", "replicates", "estimator"]

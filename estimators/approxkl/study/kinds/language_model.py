@@ -5,10 +5,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 import numpy as np
-from pydantic import PrivateAttr
 
 from approxkl._arrays import Floats
 from approxkl.catalog.bracket import t_quantile
@@ -20,16 +19,15 @@ from approxkl.inference.sample import Sample, gather
 from approxkl.io.reading import EXAMPLE, read_rollouts
 from approxkl.io.rollouts import Rollouts
 from approxkl.simulation import contests, scores
-from approxkl.simulation.jobs import Row, stream
+from approxkl.simulation.jobs import Job, Row, stream
 from approxkl.study.families import Positive
 from approxkl.study.figures.results import Results
 from approxkl.study.files import Presentation
-from approxkl.study.kind import Show, Study
+from approxkl.study.kind import Study, View
 from approxkl.study.kinds import language_model_figures as language_model
 from approxkl.study.kinds.language_model_figures import EXACT, RESAMPLED, WHOLE
 from approxkl.study.lineup import Lineup
 from approxkl.study.schema import SEVERAL, under, whole
-from approxkl.study.work import Work, call
 from approxkl.tables.sheets import sheet_of
 
 _CLEAR = 0.9973  # the confidence of three standard errors
@@ -41,12 +39,6 @@ class LanguageModelStudy(Study):
     clamp: Positive = 10.0
     sequences: Annotated[list[Annotated[int, whole(2, 10_000)]], SEVERAL] = [4, 16, 64]
     replicates: Annotated[int, whole(2, 100_000)] = 400
-    _folder: Path = PrivateAttr(Path())
-
-    def located(self, folder: Path) -> Self:
-        study = self.model_copy()
-        study._folder = folder
-        return study
 
     def data_files(self) -> Mapping[str, Path]:
         path = EXAMPLE if self.file is None else self._folder / self.file
@@ -56,7 +48,7 @@ class LanguageModelStudy(Study):
         if estimator.reads == "tokens":
             estimator.require_per_draw("recorded rollouts")
 
-    def work(self, lineup: Lineup) -> Iterator[Work]:
+    def jobs(self, lineup: Lineup) -> Iterator[Job]:
         with under("file"):
             rollouts = read_rollouts(*self.data_files().values())
             if rollouts.exact_kl is None or rollouts.mask.ndim != 2:
@@ -71,9 +63,9 @@ class LanguageModelStudy(Study):
             **as_estimators(["auto", EXACT]),
             **lineup.estimators,
         }
-        yield call(partial(_whole, rollouts, estimators), {"batch": WHOLE})
+        yield Job.of(partial(_whole, rollouts, estimators), {"batch": WHOLE})
         for size in self.sequences:
-            yield call(partial(self._resampled, rollouts, estimators, size), {"batch": RESAMPLED})
+            yield Job.of(partial(self._resampled, rollouts, estimators, size), {"batch": RESAMPLED})
 
     @np.errstate(all="ignore")
     def _resampled(
@@ -112,7 +104,7 @@ class LanguageModelStudy(Study):
         rows = scores.with_baseline_doubt(rows, list(estimators).index("k3"))
         return [cell | row for row in rows]
 
-    def views(self, results: Results) -> list[Show]:
+    def views(self, results: Results) -> list[View]:
         models = "q is SmolLM2-135M-Instruct, and p is its base model."
         if self.file is not None:
             models = f"q and p are the policy and the reference in {Path(self.file).name}."
@@ -120,6 +112,7 @@ class LanguageModelStudy(Study):
         return [
             partial(language_model.estimates, models=models, size=size),
             partial(language_model.rmse, models=models, size=size, replicates=self.replicates),
+            self.tables,
         ]
 
     def tables(self, results: Results) -> Presentation:

@@ -14,23 +14,22 @@ from approxkl.catalog.estimator import Estimator
 from approxkl.catalog.selection import baseline_among
 from approxkl.distributions.base import Pair
 from approxkl.simulation.batches import SimulationJob
-from approxkl.simulation.jobs import Row
+from approxkl.simulation.jobs import Job, Row
 from approxkl.study.figures.measures import usable_kl, with_baseline
 from approxkl.study.figures.parameters import error_along_parameters
 from approxkl.study.figures.pivots import Pivot
 from approxkl.study.figures.results import CURVES, SUBSET, Results
 from approxkl.study.files import Presentation
 from approxkl.study.grids import spread_over
-from approxkl.study.kind import Listed, PairStudy, Show
+from approxkl.study.kind import Listed, PairStudy, View
 from approxkl.study.kinds.moments import auto as intervals
 from approxkl.study.kinds.moments.batches import mse_ratio
 from approxkl.study.kinds.moments.curves import curves, exact_row
 from approxkl.study.kinds.moments.draws import odd_kls
-from approxkl.study.kinds.moments.views import VIEWS, View
-from approxkl.study.lineup import Lineup, Roster
+from approxkl.study.kinds.moments.views import VIEWS, Figure
+from approxkl.study.lineup import Lineup
 from approxkl.study.pairs import PairKeys, Point
 from approxkl.study.schema import SEVERAL, Count, one_of, under
-from approxkl.study.work import Work
 
 _MOST_SETTINGS, _MOST_ESTIMATORS = 12, 8  # in a headline
 _MOST_QUOTED = 60  # settings in numbers.tex
@@ -50,7 +49,7 @@ class Simulation(PairStudy):
         with under("baseline"):
             return baseline_among(self.baseline, lineup.estimators)
 
-    def jobs(self, lineup: Lineup) -> Iterator[tuple[PairKeys, Point, SimulationJob]]:
+    def simulations(self, lineup: Lineup) -> Iterator[tuple[PairKeys, Point, SimulationJob]]:
         baseline = self.baseline_of(lineup)
         for keys, point in self.points(len(self.samples)):
             for size in self.samples:
@@ -61,14 +60,10 @@ class Simulation(PairStudy):
                     job.check()
                 yield keys, point, job
 
-    def roster(self, lineup: Lineup) -> Roster:
-        return replace(super().roster(lineup), baseline=self.baseline_of(lineup))
-
-    def results(self, table: pd.DataFrame, roster: Roster) -> Results:
-        results = super().results(table, roster)
+    def with_derived_columns(self, results: Results) -> Results:
         table = results.table
         cell = [key for key in ("point", "samples", "aggregate") if key in table]
-        table = with_baseline(table, table["estimator"] == roster.baseline, cell)
+        table = with_baseline(table, table["estimator"] == results.baseline, cell)
         return replace(results, table=intervals.compared(table) if self.compares_auto else table)
 
     @property
@@ -143,7 +138,7 @@ class MomentsStudy(Simulation):
             raise ValueError("figures: published needs a pair with a published table")
         return self
 
-    def work(self, lineup: Lineup) -> Iterator[Work]:
+    def jobs(self, lineup: Lineup) -> Iterator[Job]:
         views = [VIEWS[name] for name in self.figures]
         if lineup.varied:  # their figure needs the column `exact_rmse`
             views.append(VIEWS["rmse"])
@@ -153,22 +148,19 @@ class MomentsStudy(Simulation):
                 "figures: map needs two parameters: give a pair a list of two sweeps, or one sweep "
                 "and an estimator with several values of its own"
             )
-        for keys, point, job in self.jobs(lineup):
-            yield Work(job, partial(_finish, keys, point, job, views))
+        for keys, point, job in self.simulations(lineup):
+            yield job.job().then(partial(_finish, keys, point, job, views))
 
     @property
     def compares_auto(self) -> bool:
         return "auto" in self.figures
 
-    def side_tables(
-        self, results: Results, lineup: Lineup, may_sample: bool = True
-    ) -> Mapping[str, pd.DataFrame]:
+    def side_tables(self, results: Results, lineup: Lineup) -> Mapping[str, pd.DataFrame]:
         views = [VIEWS[name] for name in self.figures]
         tables = {
             stem: pd.DataFrame(measure(results, self.by_name, lineup.estimators))
             for view in views
             for stem, measure in view.side_tables.items()
-            if may_sample or not view.samples_again
         }
         if smooth := [view for view in views if view.curves]:
             along_sizes = any(view.curves == "sizes" for view in smooth)
@@ -176,13 +168,13 @@ class MomentsStudy(Simulation):
             tables[CURVES] = curves(results, self.by_name, rows_at, along_sizes)
         return tables
 
-    def views(self, results: Results) -> list[Show]:
+    def views(self, results: Results) -> list[View]:
         on_added = partial(self.on_added, has_ratio="mse-ratio" in self.figures)
-        return [odd_kls, *(VIEWS[name].show for name in self.figures), on_added]
+        return [odd_kls, *(VIEWS[name].show for name in self.figures), on_added, self.tables]
 
 
 def _exact_rows(
-    estimators: Iterable[Estimator], views: list[View], pair: Pair, samples: int
+    estimators: Iterable[Estimator], views: list[Figure], pair: Pair, samples: int
 ) -> list[Row]:
     rows: list[Row] = []
     for estimator in estimators:
@@ -197,7 +189,7 @@ def _exact_rows(
 
 @np.errstate(all="ignore")
 def _finish(
-    keys: PairKeys, point: Point, job: SimulationJob, views: list[View], rows: list[Row]
+    keys: PairKeys, point: Point, job: SimulationJob, views: list[Figure], rows: list[Row]
 ) -> list[Row]:
     for row, (title, estimator) in zip(rows, job.estimators.items(), strict=True):
         for view in views:

@@ -26,7 +26,7 @@ from approxkl.study.kinds.moments.side_tables import Estimators, Pairs
 
 
 @dataclass(frozen=True)
-class View:
+class Figure:
     show: Callable[[Results], Presentation]
     columns: Callable[[Pair, Estimator, Row], Row] = lambda *_: {}  # exact ones that it adds
     _: KW_ONLY
@@ -34,49 +34,44 @@ class View:
     side_tables: Mapping[str, Callable[[Results, Pairs, Estimators], Iterable[Row]]] = field(
         default_factory=dict
     )
-    samples_again: bool = False  # whether those take draws of their own
     curves: Literal["", "sweeps", "sizes"] = ""  # what its exact lines run along
     needs_replicates: bool = False
     needs_estimators: tuple[str, ...] = ()
 
 
 VIEWS = {
-    "bias": View(draws.bias, curves="sweeps"),
-    "spread": View(
+    "bias": Figure(draws.bias, curves="sweeps"),
+    "spread": Figure(
         draws.spread, curves="sweeps", side_tables={draws.CROSSINGS: side_tables.crossings}
     ),
-    "sign": View(draws.sign, curves="sweeps"),
-    "values": View(
-        draws.values, samples_again=True, side_tables={draws.HISTOGRAMS: side_tables.histograms}
-    ),
-    "rmse": View(batches.rmse, columns.exact_rmse, curves="sizes", needs_replicates=True),
-    "coverage": View(batches.coverage, needs_replicates=True),
-    "negative-batches": View(
+    "sign": Figure(draws.sign, curves="sweeps"),
+    "values": Figure(draws.values, side_tables={draws.HISTOGRAMS: side_tables.histograms}),
+    "rmse": Figure(batches.rmse, columns.exact_rmse, curves="sizes", needs_replicates=True),
+    "coverage": Figure(batches.coverage, needs_replicates=True),
+    "negative-batches": Figure(
         batches.negative_batches,
         columns.exact_negative_batches,
         curves="sizes",
         needs_replicates=True,
     ),
-    "finite-batches": View(
+    "finite-batches": Figure(
         batches.finite_batches, columns.exact_finite_batches, curves="sweeps", needs_replicates=True
     ),
-    "best": View(batches.best, columns.exact_rmse),
-    "map": View(maps.error_map, columns.exact_rmse),
-    "scoreboard": View(scoreboard.scoreboard, columns.exact_rmse, needs_replicates=True),
-    "draws-needed": View(batches.draws_needed, columns.exact_draws_needed, curves="sweeps"),
-    "mse-ratio": View(batches.mse_ratio, needs_replicates=True),
-    "auto": View(
+    "best": Figure(batches.best, columns.exact_rmse),
+    "map": Figure(maps.error_map, columns.exact_rmse),
+    "scoreboard": Figure(scoreboard.scoreboard, columns.exact_rmse, needs_replicates=True),
+    "draws-needed": Figure(batches.draws_needed, columns.exact_draws_needed, curves="sweeps"),
+    "mse-ratio": Figure(batches.mse_ratio, needs_replicates=True),
+    "auto": Figure(
         intervals.along_sweeps, needs_replicates=True, needs_estimators=("k1", "k3", "auto")
     ),
-    "tangent": View(tangent.show),
-    "published": View(published.show),
-    "mean": View(targets.mean, columns.exact_mean, curves="sweeps"),
-    "directions": View(targets.directions, columns.swapped_kl, curves="sweeps"),
-    "surprisal": View(targets.surprisal, side_tables={targets.OUTCOMES: side_tables.outcomes}),
-    "sequence-gradient": View(
+    "tangent": Figure(tangent.show),
+    "published": Figure(published.show),
+    "mean": Figure(targets.mean, columns.exact_mean, curves="sweeps"),
+    "directions": Figure(targets.directions, columns.swapped_kl, curves="sweeps"),
+    "surprisal": Figure(targets.surprisal, side_tables={targets.OUTCOMES: side_tables.outcomes}),
+    "sequence-gradient": Figure(
         targets.sequence_gradient, curves="sweeps", pair_columns=columns.token_gradient
     ),
-    "aggregates": View(
-        aggregates.show, samples_again=True, side_tables={aggregates.TABLE: side_tables.aggregates}
-    ),
+    "aggregates": Figure(aggregates.show, side_tables={aggregates.TABLE: side_tables.aggregates}),
 }
