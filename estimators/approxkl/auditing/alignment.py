@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from approxkl._arrays import Floats
-from approxkl.auditing.faults import Finding
+from approxkl.auditing.findings import Finding
 
 _QUANTILES = 2000  # from which ranks are read
 _TOKENS = 200_000  # more would not change a verdict

@@ -5,7 +5,7 @@ import numpy as np
 from approxkl._arrays import Floats
 from approxkl._core.rounding import percent
 from approxkl._core.text import plural
-from approxkl.auditing.faults import Finding
+from approxkl.auditing.findings import Finding
 from approxkl.inference.result import Estimate
 from approxkl.inference.sample import Sample
 from approxkl.inference.sentinels import is_sentinel

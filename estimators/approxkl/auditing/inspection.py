@@ -7,9 +7,9 @@ import numpy as np
 
 from approxkl._arrays import Array, Floats
 from approxkl._core.options import Aggregate
-from approxkl.auditing import cautions, faults
+from approxkl.auditing import cautions, findings
 from approxkl.auditing.alignment import misaligned
-from approxkl.auditing.faults import Finding, distrusted
+from approxkl.auditing.findings import Finding, distrusted
 from approxkl.auditing.mismatch import Mismatch, mismatch_in
 from approxkl.auditing.placeholders import Placeholder, placeholder_in
 from approxkl.auditing.result import Audit
@@ -103,7 +103,7 @@ def _audit(
     recommended = best if clean is scored else measure(sample_of(scored, sampler.logprob), auto)
 
     policy, reference = (side[clean] for side in sides)
-    wrong_kind = faults.not_logprobs(rollouts, policy, reference, densities)
+    wrong_kind = findings.not_logprobs(rollouts, policy, reference, densities)
     if max(policy.max(), reference.max()) > 1e-3 and not (wrong_kind or densities):
         notes += ("some values are positive, which is right for log-densities but not for tokens",)
     del policy, reference
@@ -115,7 +115,7 @@ def _audit(
     mismatch, sentinel = off.finding(), cautions.sentinel(rollouts, marked, without)
     off_auto = mismatch if off.reaches_auto else None
     found = [
-        faults.padding(rollouts),
+        findings.padding(rollouts),
         filled,
         shifted,
         wrong_kind or negative,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from approxkl._arrays import Floats
 from approxkl._core.rounding import short
 from approxkl._core.text import listed
-from approxkl.auditing.faults import Finding
+from approxkl.auditing.findings import Finding
 from approxkl.catalog.selection import as_estimator
 from approxkl.inference.estimation import measure
 from approxkl.inference.sample import Sample, gather

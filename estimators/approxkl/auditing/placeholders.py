@@ -6,7 +6,7 @@ import numpy as np
 
 from approxkl._arrays import Floats
 from approxkl._core.text import plural
-from approxkl.auditing.faults import ENOUGH, Finding
+from approxkl.auditing.findings import ENOUGH, Finding
 from approxkl.inference.sentinels import is_sentinel
 
 _SHORTEST = 4  # run

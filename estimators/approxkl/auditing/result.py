@@ -7,14 +7,24 @@ from typing import Any
 
 from approxkl._core.rounding import percent, short, span, with_error
 from approxkl._core.text import aligned, listed, plural, printable, wrapped
-from approxkl.auditing.faults import Finding
-from approxkl.auditing.sampler import Gap
+from approxkl.auditing.findings import Finding
 from approxkl.inference.result import Estimate, headline
 from approxkl.io.fields import is_named_as
 from approxkl.io.rollouts import place_of
 
 JSON_VERSION = 1
 GAP = "KL(sampler‖trainer)"
+
+
+@dataclass(frozen=True)
+class Gap:
+    """How far the trainer's log-probs are from the sampler's, as a token mean."""
+
+    estimate: Estimate  # of KL(sampler‖trainer)
+    k3: Estimate
+    mean_weight: float  # of trainer/sampler
+    effective_sample_size: float  # in tokens
+    tokens: int  # that the sampler scored
 
 
 @dataclass(frozen=True, repr=False)

@@ -8,27 +8,16 @@ from approxkl._arrays import Array, Floats
 from approxkl._core.rounding import short
 from approxkl._core.text import plural
 from approxkl.auditing.alignment import misaligned
-from approxkl.auditing.faults import Finding, distrusted
+from approxkl.auditing.findings import Finding, distrusted
 from approxkl.auditing.placeholders import placeholder_in
+from approxkl.auditing.result import Gap
 from approxkl.catalog.selection import as_estimator
 from approxkl.inference.doubts import weights_are_too_high
 from approxkl.inference.estimation import measure
-from approxkl.inference.result import Estimate
 from approxkl.inference.sample import gather
 from approxkl.io.fields import is_named_as
 from approxkl.io.padding import is_scored
 from approxkl.io.rollouts import Rollouts
-
-
-@dataclass(frozen=True)
-class Gap:
-    """How far the trainer's log-probs are from the sampler's, as a token mean."""
-
-    estimate: Estimate  # of KL(sampler‖trainer)
-    k3: Estimate
-    mean_weight: float  # of trainer/sampler
-    effective_sample_size: float  # in tokens
-    tokens: int  # that the sampler scored
 
 
 @dataclass(frozen=True)
