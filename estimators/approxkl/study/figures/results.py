@@ -1,4 +1,9 @@
-"""A study's tables, and the facets that a figure cuts from them."""
+"""A study's tables, which are all that a figure may read, and the ways to take a part of them.
+
+`Results` holds the tables. A figure narrows them to what a page has room for (`largest`,
+`some_sweeps`, `some_points`), cuts those rows into a `Facet` for each panel (`sweeps`, `points`),
+and joins the panels into a chart. A user narrows them with `selected`.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -7,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from approxkl._core import checks
 from approxkl._core.text import listed, titled
 from approxkl.plot.charts import MOST_PANELS, Chart, Panel
 from approxkl.study.figures.measures import (
@@ -17,25 +23,36 @@ from approxkl.study.figures.measures import (
     usable_kl,
     with_means,
 )
-from approxkl.study.grids import Grid, at, is_geometric, shared_out, spread_over
+from approxkl.study.grids import (
+    Grid,
+    Place,
+    at,
+    is_geometric,
+    settings_in,
+    shared_out,
+    spread_over,
+    sweeps_in,
+)
 from approxkl.tables.numbers import number
 
 CURVES = "table-curves"  # a side table: exact values between the settings that were sampled
 SUBSET = "This is a subset of the study, whose table has the rest."
 _EXAMPLES = 3  # of one pair's settings, in a figure that gives each its own curves
+_NAMING = ("penalty", "estimator", "label")  # the columns that an estimator may be chosen by
+_CLOSE = 1e-3  # so that a value of a sweep need not be written in full
 
 
 @dataclass(frozen=True)
 class Facet:
-    """The rows of one panel."""
+    """The rows of one panel, and what is on its x axis."""
 
     title: str
     rows: pd.DataFrame
     x: str  # a column
     xlabel: str
     grid: Grid | None  # None where each x is a pair's name
-    place: Mapping[str, float] = field(default_factory=dict)  # the parameters that are held fixed
-    between: pd.DataFrame = field(default_factory=pd.DataFrame)  # exact rows for smooth curves
+    place: Place = field(default_factory=dict)  # the parameters that are held fixed
+    curves: pd.DataFrame = field(default_factory=pd.DataFrame)  # its rows of that side table
 
     @property
     def is_along(self) -> bool:
@@ -48,20 +65,23 @@ class Facet:
 
     @property
     def with_curves(self) -> pd.DataFrame:
-        rows, more, x = self.rows, self.between, self.rows[self.x]
+        """Return the rows, and the exact ones that lie between them."""
+        rows, more = self.rows, self.curves
         if more.empty or not self.is_along:
             return rows
-        is_inside = more[self.x].between(x.min(), x.max())
+        is_inside = more[self.x].between(rows[self.x].min(), rows[self.x].max())
         more = more[is_inside & more["estimator"].isin(rows["estimator"])]
         return pd.concat([rows, more.assign(reliable=True)], ignore_index=True)
 
     def measure(
         self, column: str, relative: bool = False, series: str = "estimator"
     ) -> pd.DataFrame:
-        rows = self.with_curves if f"exact_{column}" in self.between else self.rows
-        return measured(rows, column, rows[series], rows[self.x], relative)
+        """Return a panel's data. A table without the column `series` has one, with no name."""
+        rows = self.with_curves if f"exact_{column}" in self.curves else self.rows
+        return measured(rows, column, rows.get(series, ""), rows[self.x], relative)
 
     def panel(self, ylabel: str, data: pd.DataFrame, **options: Any) -> Panel:
+        """Return a panel of any data, with this facet's title and x axis."""
         usual = {"kind": "lines" if self.is_along else "dots", "pairs": self.rows["pair"].unique()}
         if self.is_along and self.x != "true_kl" and not is_geometric(self.rows[self.x]):
             usual["xscale"] = "linear"
@@ -71,16 +91,16 @@ class Facet:
         self, column: str, relative: bool = False, series: str = "estimator", **options: Any
     ) -> Panel:
         """Return the panel of a column, with its usual label and scale."""
-        measure = measure_of(column)
-        usual = {"yscale": measure.scale, "is_share": measure.is_share}
-        label = options.pop("label", measure.words(relative))
-        data, notes = self.measure(column, relative, series), []
+        measure, data = measure_of(column), self.measure(column, relative, series)
         drawn = set(data["series"])
+        missing = [name for name in dict.fromkeys(self.rows.get(series, ())) if name not in drawn]
+        usual: dict[str, Any] = {"yscale": measure.scale, "is_share": measure.is_share}
         if relative and usable_kl(self.rows).isna().any():
-            notes.append("Nothing is drawn where the KL is 0, infinite or unknown.")
-        elif missing := [name for name in self.rows[series].unique() if name not in drawn]:
-            notes.append(f"There is no such value for {listed(missing)}.")
-        return self.panel(label, data, notes=notes, **(usual | options))
+            usual["notes"] = ["Nothing is drawn where the KL is 0, infinite or unknown."]
+        elif missing:
+            usual["notes"] = [f"There is no such value for {listed(missing)}."]
+        label = options.pop("label", measure.words(relative))
+        return self.panel(label, data, **(usual | options))
 
     def within(self, side_table: pd.DataFrame) -> pd.DataFrame:
         """Return the rows of another table that belong to this facet."""
@@ -89,9 +109,11 @@ class Facet:
 
 @dataclass(frozen=True)
 class Results:
-    """A table with more columns: each row's `point`, `key`, `setting`, `phrase` and `label`.
+    """A study's table and side tables. The table has some columns that its file does not.
 
-    `estimator` holds titles, such as "capped (cap = 4)", and `label` the name that they share.
+    - `point` numbers the settings. `setting` names each for a table, `phrase` for a sentence, and
+      `key` for a number in numbers.tex.
+    - `estimator` holds titles, such as "capped (cap = 4)", and `label` the name that they share.
     """
 
     table: pd.DataFrame
@@ -129,23 +151,14 @@ class Results:
         curves = {CURVES: _titled(tables[CURVES], self.varied)} if CURVES in tables else {}
         return replace(self, side_tables={**tables, **curves})
 
+    def with_columns(self, **columns: Any) -> "Results":
+        return replace(self, table=self.table.assign(**columns))
+
     def grid_of(self, pair: str) -> Grid:
         return next(grid for grid in self.grids if grid.pair == pair)
 
     def side(self, stem: str) -> pd.DataFrame:
         return self.side_tables.get(stem, pd.DataFrame())
-
-    def only(self, is_kept: Any) -> "Results":
-        return replace(self, table=self.table[is_kept])
-
-    def part(self, is_kept: pd.Series) -> "Results":
-        """Keep some rows, and remember that a caption must say so."""
-        return replace(self.only(is_kept), is_subset=self.is_subset or not is_kept.all())
-
-    @property
-    def largest(self) -> "Results":
-        """Keep the largest batch size, which says most about single draws."""
-        return self.only(self.table["samples"] == self.table["samples"].max())
 
     @property
     def printed(self) -> pd.DataFrame:
@@ -153,47 +166,33 @@ class Results:
         hidden = {*self.varied, "rmse_over_best", "rmse_over_best_se"}
         return self.table[[c for c in self.stored if c in self.table and c not in hidden]]
 
+    def only(self, is_kept: Any) -> "Results":
+        """Keep the rows that a figure is about."""
+        return replace(self, table=self.table[is_kept])
+
+    def part(self, is_kept: pd.Series) -> "Results":
+        """Keep some of the rows that a figure is about, which its caption will then admit."""
+        return replace(self.only(is_kept), is_subset=self.is_subset or not is_kept.all())
+
+    @property
+    def largest(self) -> "Results":
+        """Keep the largest batch size, which says most about single draws."""
+        if "samples" not in self.table:
+            return self
+        return self.only(self.table["samples"] == self.table["samples"].max())
+
     @property
     def unswept(self) -> pd.DataFrame:
         return self.table[self.table["pair"].isin([g.pair for g in self.grids if not g.axes])]
 
-    def sweeps(self) -> Iterator[Facet]:
-        """Yield each pair along its first parameter, with a facet for each value of the others.
-
-        Then yield the pairs without a sweep together.
-        """
-        for grid in (grid for grid in self.grids if grid.axes):
-            first, mine = grid.axes[0], at(self.table, grid.pair, {})
-            for place in grid.places(skip=1) if len(mine) else ():
-                if len(rows := at(mine, grid.pair, place)):
-                    x, xlabel = first.column, first.title
-                    if not first.is_ordered:
-                        x = "setting"
-                    elif first.is_by_kl and _is_one_way(rows.sort_values(x)["true_kl"]):
-                        x, xlabel = "true_kl", KL_LABEL
-                    size = {"samples": rows["samples"].max()} if "samples" in rows else {}
-                    between = at(self.side(CURVES), grid.pair, place | size)
-                    yield Facet(grid.title(place), rows, x, xlabel, grid, place, between)
-        if len(rows := self.unswept):
-            title = "pairs without a sweep" * (len(rows) < len(self.table))
-            yield Facet(title, rows, "setting", "pair", None)
-
-    def points(self, x: str = "samples", xlabel: str = BATCH_LABEL) -> Iterator[Facet]:
-        """Yield a facet for each setting of each pair."""
-        for _, rows in self.table.groupby("point"):
-            grid = self.grid_of(rows["pair"].iloc[0])
-            place = {axis.column: rows[axis.column].iloc[0] for axis in grid.axes}
-            is_told_by_kl = len(grid.axes) == 1 and grid.axes[0].is_by_kl
-            title = f"{grid.title({} if is_told_by_kl else place)}, {kl_words(rows)}"
-            between = at(self.side(CURVES), grid.pair, place) if x == "samples" else rows[:0]
-            yield Facet(title, rows, x, xlabel, grid, place, between)
-
     def some_sweeps(self, most: int = MOST_PANELS) -> "Results":
-        """Keep as many sweeps as a figure has room for."""
-        by_pair: dict[str, list[Facet]] = {}
-        for facet in self.sweeps():
-            by_pair.setdefault(facet.grid.pair if facet.grid else "", []).append(facet)
-        kept = [row for one in shared_out(list(by_pair.values()), most) for row in one.rows.index]
+        """Keep as many sweeps as a figure has room for. The pairs without one count as one."""
+        by_pair: dict[str | None, list[pd.Index]] = {}
+        for sweep in sweeps_in(self.table, self.grids):
+            by_pair.setdefault(sweep.grid.pair, []).append(sweep.rows.index)
+        if len(self.unswept):
+            by_pair[None] = [self.unswept.index]
+        kept = [row for rows in shared_out(list(by_pair.values()), most) for row in rows]
         return self.part(self.table.index.to_series().isin(kept))
 
     def some_points(self, most: int = MOST_PANELS) -> "Results":
@@ -202,20 +201,45 @@ class Results:
         kept = shared_out([spread_over(list(points), _EXAMPLES) for points in by_pair], most)
         return self.part(self.table["point"].isin(kept))
 
+    def sweeps(self) -> Iterator[Facet]:
+        """Yield a facet for each sweep, and then one for all the pairs without a sweep."""
+        for sweep in sweeps_in(self.table, self.grids):
+            grid, place, rows, x = sweep.grid, sweep.place, sweep.rows, sweep.along
+            xlabel = KL_LABEL if x == "true_kl" else grid.axes[0].title
+            size = {"samples": rows["samples"].max()} if "samples" in rows else {}
+            curves = at(self.side(CURVES), grid.pair, {**place, **size})
+            yield Facet(grid.title(place), rows, x, xlabel, grid, place, curves)
+        if len(rows := self.unswept):
+            title = "pairs without a sweep" if len(rows) < len(self.table) else ""
+            yield Facet(title, rows, "setting", "pair", None)
+
+    def points(self, x: str = "samples", xlabel: str = BATCH_LABEL) -> Iterator[Facet]:
+        """Yield a facet for each setting of each pair."""
+        for setting in settings_in(self.table, self.grids):
+            grid, place, rows = setting.grid, setting.place, setting.rows
+            title = grid.title(place)
+            if "true_kl" in rows:
+                is_told_by_kl = len(grid.axes) == 1 and grid.axes[0].is_by_kl
+                title = f"{grid.pair if is_told_by_kl else title}, {kl_words(rows)}"
+            curves = at(self.side(CURVES), grid.pair, place) if x == "samples" else rows[:0]
+            yield Facet(title, rows, x, xlabel, grid, place, curves)
+
     @property
     def sample(self) -> str:
-        if "replicates" not in self.table or self.table.empty:
+        """Say how much was drawn, for a caption."""
+        if self.table.empty or not {"samples", "replicates"} <= set(self.table):
             return ""
         sizes, replicates = self.table["samples"], self.table["replicates"].iloc[0]
         draws = " to ".join(dict.fromkeys(f"{n:,}" for n in (sizes.min(), sizes.max())))
-        size = f"{replicates:,} batches of " * bool(replicates > 1) + f"{draws} draws"
-        return f"Each setting has {size}; seed {self.seed}."
+        batches = f"{replicates:,} batches of " if replicates > 1 else ""
+        return f"Each setting has {batches}{draws} draws; seed {self.seed}."
 
     def chart(
         self, name: str, what: str, panels: Sequence[Panel], *notes: str, **options: Any
     ) -> Chart:
-        options = {"sample": self.sample, "notes": [*notes, *[SUBSET] * self.is_subset]} | options
-        return Chart(name, what, panels, **options)
+        """Return a chart whose caption says how much was drawn, and if rows were left out."""
+        usual = {"sample": self.sample, "notes": [*notes, SUBSET] if self.is_subset else notes}
+        return Chart(name, what, panels, **(usual | options))
 
 
 def _titled(table: pd.DataFrame, varied: Mapping[str, str]) -> pd.DataFrame:
@@ -247,9 +271,13 @@ def highest(rows: pd.DataFrame, values: pd.Series) -> Any:
 
 
 def beside(rows: pd.DataFrame, estimator: str, column: str) -> pd.Series:
-    """Return, for each row, an estimator's value at the same point and batch size."""
-    keys = [rows["point"], rows["samples"]]
-    return rows[column].where(rows["estimator"] == estimator).groupby(keys).transform("max")
+    """Return, for each row, an estimator's value on the same draws."""
+    return rows[column].where(rows["estimator"] == estimator).groupby(cells(rows)).transform("max")
+
+
+def cells(rows: pd.DataFrame) -> list[pd.Series]:
+    """Return the keys of the groups in which estimators are compared: a setting at a batch size."""
+    return [rows[key] for key in ("point", "samples", "aggregate") if key in rows]
 
 
 def overlaid(panels: Sequence[Panel], title: str = "") -> Panel:
@@ -259,8 +287,59 @@ def overlaid(panels: Sequence[Panel], title: str = "") -> Panel:
     return replace(panels[0], title=title, data=data, pairs=pairs)
 
 
-def _is_one_way(kl: pd.Series) -> bool:
-    """Tell whether the KL can stand in for a parameter: no KL may come up on two branches."""
-    return bool(
-        np.isfinite(kl).all() and (kl.is_monotonic_increasing or kl.is_monotonic_decreasing)
-    )
+def selected(
+    results: Results,
+    pairs: Sequence[str] | None,
+    estimators: Sequence[str] | None,
+    where: Mapping[str, Any] | None,
+) -> Results:
+    """Return the part that a user chose for a figure, a table or a number."""
+    table = results.table
+    is_kept = matching(table, where or {})
+    if pairs is not None:
+        if "pair" not in table:
+            raise ValueError("this kind of study has no pairs to choose from")
+        is_kept &= matching(table, {"pair": pairs})
+    if estimators is not None:
+        names = table.filter(_NAMING)
+        known = [name for name in pd.unique(names.to_numpy().T.ravel()) if isinstance(name, str)]
+        wanted = [
+            n if n in known else checks.choice("estimator", n, known) for n in _several(estimators)
+        ]
+        is_kept &= names.isin(wanted).any(axis=1)
+    if not is_kept.any():
+        raise ValueError("no row has all that was chosen: choose more")
+    return results.part(is_kept)
+
+
+def matching(table: pd.DataFrame, where: Mapping[str, Any]) -> pd.Series:
+    """Tell which rows have one of each column's values. A row that lacks the column passes."""
+    is_kept = pd.Series(True, table.index)
+    for key, given in where.items():
+        if key not in table:
+            raise ValueError(f"unknown column {key!r}: {checks.suggestion(key, table.columns)}")
+        is_found = table[key].isna()
+        for value in _several(given):
+            is_found |= _has_value(table[key], value)
+        is_kept &= is_found
+    return is_kept
+
+
+def _has_value(column: pd.Series, value: Any) -> pd.Series:
+    """Tell which rows have a value, or else the nearest number if it is close. Some row must."""
+    is_same = column == value
+    if column.dtype.kind == "f" and not isinstance(value, str) and not is_same.any():
+        gap = (column - value).abs()
+        is_same = (gap == gap.min()) & (gap <= _CLOSE * abs(value))
+    if is_same.any():
+        return is_same
+    known = column.dropna().drop_duplicates()
+    if column.dtype.kind in "if":
+        known = known.sort_values().map("{:.6g}".format)
+    hint = checks.suggestion(str(value), list(map(str, known[:30])))
+    shown = f"{value:.12g}" if isinstance(value, float) else repr(value)
+    raise ValueError(f"no row has {column.name} = {shown}: {hint}")
+
+
+def _several(given: Any) -> list[Any]:
+    return [given] if np.ndim(given) == 0 else list(given)

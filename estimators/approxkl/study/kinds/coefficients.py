@@ -17,13 +17,13 @@ from approxkl.distributions.base import Pair
 from approxkl.distributions.exact import best_coefficient
 from approxkl.simulation.batches import SimulationJob
 from approxkl.simulation.jobs import Job, Row
+from approxkl.study.curves import curves, exact_row
 from approxkl.study.figures.results import CURVES, Results
 from approxkl.study.files import Presentation
 from approxkl.study.kind import Listed, View
 from approxkl.study.kinds import coefficients_figures as coefficients
 from approxkl.study.kinds.moments.columns import exact_rmse
 from approxkl.study.kinds.moments.config import Simulation
-from approxkl.study.kinds.moments.curves import curves, exact_row
 from approxkl.study.kinds.moments.draws import odd_kls
 from approxkl.study.lineup import Lineup
 from approxkl.study.pairs import Point

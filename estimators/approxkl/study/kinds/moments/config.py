@@ -15,6 +15,7 @@ from approxkl.catalog.selection import baseline_among
 from approxkl.distributions.base import Pair
 from approxkl.simulation.batches import SimulationJob
 from approxkl.simulation.jobs import Job, Row
+from approxkl.study.curves import curves, exact_row
 from approxkl.study.figures.measures import usable_kl, with_baseline
 from approxkl.study.figures.parameters import error_along_parameters
 from approxkl.study.figures.pivots import Pivot
@@ -24,7 +25,6 @@ from approxkl.study.grids import spread_over
 from approxkl.study.kind import Listed, PairStudy, View
 from approxkl.study.kinds.moments import auto as intervals
 from approxkl.study.kinds.moments.batches import mse_ratio
-from approxkl.study.kinds.moments.curves import curves, exact_row
 from approxkl.study.kinds.moments.draws import odd_kls
 from approxkl.study.kinds.moments.views import VIEWS, Figure
 from approxkl.study.lineup import Lineup

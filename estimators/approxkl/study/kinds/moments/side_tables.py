@@ -16,11 +16,11 @@ from approxkl.distributions.tokens import Tokens
 from approxkl.estimators import k1_of, k3_of
 from approxkl.inference.aggregation import Clusters
 from approxkl.simulation.jobs import Row, stream
+from approxkl.study.curves import is_costly
 from approxkl.study.figures.measures import KL_LABEL
 from approxkl.study.figures.results import Facet, Results, beside
-from approxkl.study.grids import spread_over
+from approxkl.study.grids import between, spread_over
 from approxkl.study.kinds.moments.aggregates import SEQUENCES
-from approxkl.study.kinds.moments.curves import between, is_costly
 from approxkl.study.kinds.moments.draws import HISTOGRAM_DRAWS, INFINITE, NOISIER
 from approxkl.study.pairs import PairKeys
 
