@@ -7,35 +7,30 @@ import functools
 import inspect
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from approxkl._arrays import Array, Floats, namespace, quiet
 from approxkl._core import checks
 from approxkl.catalog import bracket, fitting
-from approxkl.catalog.estimator import Draws, Estimator
+from approxkl.catalog.estimator import Definition, Draws, Estimator
 from approxkl.catalog.fitting import Fit, Terms
 from approxkl.estimators import control_variate_of, k1_of, k2_of, k3_of, log_ratio_of
 
 Formula: TypeAlias = Callable[..., Array]
 
-
-@dataclass(frozen=True)
-class Definition:
-    build: Callable[..., Estimator]  # from values of the parameters
-    parameters: tuple[str, ...] | None = ()  # their names; None if any name will do
-
-
 BUILT_IN: dict[str, Definition] = {}
 
 
-def per_draw(name: str, slope: Formula | None = None, **known: Any) -> Callable[[Formula], Formula]:
+def per_draw(
+    name: str, slope: Formula | None = None, *, coefficient: float = math.nan
+) -> Callable[[Formula], Formula]:
     """Define an estimator by a formula in the log-ratio.
 
-    `slope` is its derivative in log q, which is otherwise taken numerically. `known` holds further
-    fields of `Estimator`. A pair that has a closed form under `name` uses it, and others integrate.
+    `slope` is its derivative in log q, which is otherwise taken numerically. `coefficient` is its
+    λ, if it is −log r + λ(r − 1). A pair that has a closed form under `name` uses it, and others
+    integrate.
     """
 
     def define(formula: Formula) -> Formula:
@@ -45,9 +40,9 @@ def per_draw(name: str, slope: Formula | None = None, **known: Any) -> Callable[
                 name,
                 lambda draws: value(draws.log_ratio),
                 closed_form=name,
+                coefficient=coefficient,
                 derivative=slope and (lambda draws: slope(draws.log_ratio, **parameters)),
                 function=lambda logprob, ref: value(log_ratio_of(logprob, ref, None, None)),
-                **known,
             )
 
         BUILT_IN[name] = Definition(build, tuple(inspect.signature(formula).parameters)[1:])

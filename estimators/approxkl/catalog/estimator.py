@@ -1,4 +1,9 @@
-"""`Estimator`: all that the rest of the package knows of an estimator."""
+"""`Estimator`: all that the rest of the package knows of an estimator.
+
+An estimator is a function from `Draws` to values, with whatever else is known of it. The rest
+follows from that function alone: its slope by a central difference, and its values where floats
+cannot hold them by extrapolation.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -15,6 +20,7 @@ from approxkl.catalog.recipes import Recipe
 PerDraw: TypeAlias = Callable[[Array, Array], Array]  # a function of (logprob, ref_logprob)
 
 STEP = 1e-5  # of a central difference: its truncation and its rounding are both near 1e-11
+_FAR = np.array([40.0, 50.0, 60.0, 70.0, 80.0])  # log-ratios whose r still fits float32
 
 
 @dataclass(frozen=True)
@@ -89,7 +95,7 @@ class Estimator:
 
     def slope(self, draws: Draws) -> Floats:
         """Return the derivative of each value in log q."""
-        return self.derivative(draws) if self.derivative else difference(self.values, draws)
+        return self.derivative(draws) if self.derivative else numerical_slope(self.values, draws)
 
     def require_per_draw(self, purpose: str) -> None:
         """Refuse, unless one draw's two log-probs are all that a value needs."""
@@ -105,17 +111,90 @@ class Estimator:
             )
 
 
-def difference(values: Callable[[Draws], Floats], draws: Draws, step: float = STEP) -> Floats:
+@dataclass(frozen=True)
+class Definition:
+    """An estimator whose parameters, such as `capped`'s cap, have no values yet."""
+
+    build: Callable[..., Estimator]  # takes those values as keywords
+    parameters: tuple[str, ...] | None = ()  # their names; None if any name will do
+
+
+def numerical_slope(values: Callable[[Draws], Floats], draws: Draws, step: float = STEP) -> Floats:
     """Return a central difference in log q, in which what `values` detaches is held fixed."""
 
-    def over(steps: Floats) -> Floats:
+    def difference(steps: Floats) -> Floats:
         steps = np.exp2(np.log2(steps).round())  # a power of 2 is added without rounding
         above, below = replaying_detach(values, draws, [draws.raised(steps), draws.raised(-steps)])
         return np.asarray((above - below) / (2 * steps))
 
+    # A step must not vanish beside a huge log-ratio, nor span a kink at 0, such as |log r| has.
     size = np.abs(draws.log_ratio)
-    slope = over((1e-8 * size).clip(step, 1e300))  # a step must not vanish beside a huge log-ratio
-    if (is_near := (size < 2 * step) & (size > 0)).any():  # nor span a kink at 0, as |log r| has
-        finer = over((size / 4).clip(1e-11, step))
-        slope = np.where(is_near & (np.abs(finer - slope) > 1e-3), finer, slope)
-    return slope
+    slope = difference((1e-8 * size).clip(step, 1e300))
+    is_near = (size > 0) & (size < 2 * step)
+    if not is_near.any():
+        return slope
+    finer = difference((size / 4).clip(1e-11, step))
+    return np.where(is_near & (np.abs(finer - slope) > 1e-3), finer, slope)
+
+
+@dataclass(frozen=True)
+class LogValues:
+    """Values as sign × exp(log_size + power × log r), so that none overflows.
+
+    q may give a draw e⁻¹⁰⁰⁰ where k3 is e¹⁰⁰⁰. Neither fits a float, but their product does.
+    """
+
+    sign: Floats
+    log_size: Floats
+    power: Floats  # 0 wherever the value fits
+    is_guess: Floats  # where it was extended along a law that holds only roughly
+
+    def less(self, mean: float) -> "LogValues":
+        """Subtract a number, which beside a value that overflowed is nothing."""
+        fits = (self.power == 0) & (self.log_size < 700)
+        gap = self.sign * np.exp(self.log_size) - mean
+        log_size = np.where(fits, np.log(np.abs(gap)), self.log_size)
+        return LogValues(
+            np.where(fits, np.sign(gap), self.sign), log_size, self.power, self.is_guess
+        )
+
+    def log_terms(self, order: int, sampler: Floats, q: Floats, p: Floats) -> Floats:
+        """Return log(sampler × |value|^order), from the three log-probs."""
+        # The sampler and q cancel first: added to a masked logit, p's would be lost in rounding.
+        power = order * self.power
+        first, second = sampler - power * q, power * p
+        # Where the two cancel, rounding must not make a divergent integral look finite.
+        slack = 1e-15 * np.minimum(np.abs(first), np.abs(second))
+        weight = np.where(power == 0, sampler, first + second + slack)
+        return np.asarray(weight + order * self.log_size)
+
+
+@np.errstate(all="ignore")
+def log_values(estimator: Estimator, draws: Draws) -> LogValues:
+    """Evaluate an estimator on one axis of draws. How it grows is read off where it fits."""
+    values, d = np.array(estimator.values(draws), float), draws.log_ratio
+    is_lost = ~np.isfinite(values) & np.isfinite(d)
+    if is_lost.any():  # it may have taken exp of each log-prob apart
+        values[is_lost] = estimator.values(Draws.at(d[is_lost]))
+    sign, log_size = np.sign(values), np.log(np.abs(values))
+    power, is_guess = np.zeros(d.shape), np.zeros(d.shape, bool)
+    for side in (1, -1):
+        far = ~np.isfinite(values) & np.isfinite(d) & (side * d > _FAR[-1])
+        if far.any():
+            seen = estimator.values(Draws.at(side * _FAR))
+            level, rate, degree, is_exact = _growth_law(np.log(np.abs(seen)))
+            sign[far], power[far], is_guess[far] = np.sign(seen[-1]), side * rate, not is_exact
+            log_size[far] = level + degree * np.log(side * d[far])
+    return LogValues(sign, log_size, power, is_guess)
+
+
+def _growth_law(heights: Floats) -> tuple[float, float, float, bool]:
+    """Fit log |value| = level + rate × d + degree × log d, and tell whether that is exact."""
+    if not np.isfinite(heights).all():
+        return math.nan, 0.0, 0.0, False
+    basis = np.column_stack([np.ones(_FAR.size), np.log(_FAR), _FAR])
+    # Round figures, since their error is multiplied by a d that may be 1e38.
+    rate = round(float(np.linalg.lstsq(basis, heights)[0][2]), 2)
+    degree = round(float(np.linalg.lstsq(basis[:, :2], heights - rate * _FAR)[0][1]), 2)
+    levels = heights - rate * _FAR - degree * np.log(_FAR)
+    return float(levels[-1]), rate, degree, bool(np.ptp(levels) < 1e-6)

@@ -1,26 +1,31 @@
 """A user's function of `(logprob, ref_logprob)`, or a recipe, as an `Estimator`.
 
-A per-draw function is tried once on made-up draws. That shows which library it is written in, and
-whether a draw's value depends on anything but that draw.
+A function tells nothing of itself, so it is tried on made-up draws before any work. That shows
+which library it is written in, whether it is random, whether a draw's value depends on the other
+draws, and how to differentiate it.
 """
-
-from __future__ import annotations
 
 import functools
 import inspect
 import sys
+import warnings
 from collections.abc import Callable
-from dataclasses import replace
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from approxkl._arrays import Array, Floats, to_numpy
-from approxkl.catalog.built_in import Definition
-from approxkl.catalog.estimator import Draws, Estimator, PerDraw
-from approxkl.catalog.probes import MILD, WIDE, tried
+from approxkl.catalog.estimator import STEP, Definition, Draws, Estimator, PerDraw, numerical_slope
 from approxkl.catalog.recipes import Recipe
-from approxkl.catalog.slopes import Slope
+
+# The made-up draws, in three batches of 64.
+_LOGPROB = -np.linspace(0.5, 2.5, 3 * 64).reshape(3, 64)
+_SCATTER = np.sin(np.arange(3 * 64) ** 2).reshape(3, 64)
+MILD = Draws.of(_LOGPROB, _LOGPROB + _SCATTER / 4)
+# Log-ratios from tiny to ±6, so that a bound that is set by the batch acts.
+WIDE = Draws.of(_LOGPROB - 6, _LOGPROB - 6 + 6 * _SCATTER**3)
 
 
 def per_batch(function: PerDraw) -> PerDraw:
@@ -85,37 +90,40 @@ def evaluate(function: PerDraw, logprob: Floats, ref_logprob: Floats) -> Floats:
 
 
 def of_function(function: Callable[..., Array]) -> Definition:
+    """Its arguments after the two log-probs are its parameters."""
     try:
         given = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):  # as for a NumPy ufunc
         given = []
+    name = name_of(function)
     named = [one for one in given[2:] if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)]
-    required = [one.name for one in named if one.default is one.empty]
 
     def build(**parameters: float) -> Estimator:
-        if missing := [name for name in required if name not in parameters]:
-            raise ValueError(
-                f"{name_of(function)} needs a value for {missing[0]!r}: vary it, or set a default"
-            )
+        for one in named:
+            if one.default is one.empty and one.name not in parameters:
+                raise ValueError(
+                    f"{name} needs a value for {one.name!r}: vary it, or set a default"
+                )
         bound = functools.partial(function, **parameters) if parameters else function
         if is_per_batch(function):
-            return replace(_reading_logprobs(name_of(function), bound), per_batch=True)
-        estimator = _reading_logprobs(name_of(function), _taking_numpy(bound))
-        slope = Slope(estimator.name, bound, estimator.values)
-        return _probed(replace(estimator, derivative=slope))
+            return replace(_reading_logprobs(name, bound), per_batch=True)
+        estimator = _reading_logprobs(name, _taking_numpy(bound))
+        return _probed(replace(estimator, derivative=_Slope(name, bound, estimator.values)))
 
     takes_any = any(one.kind == one.VAR_KEYWORD for one in given)
     return Definition(build, None if takes_any else tuple(one.name for one in named))
 
 
 def of_recipe(recipe: Recipe) -> Definition:
+    """Its bounds are its parameters."""
+
     def build(**parameters: Any) -> Estimator:
         one = replace(recipe, **parameters)
-        exact, is_plain = replace(one, float32=False, form="stable"), not (one.clip or one.clamp)
+        exact = replace(one, float32=False, form="stable")
         unrounded = Estimator(
             one.name,
             lambda draws: exact(0.0, draws.log_ratio),
-            closed_form=one.estimator if is_plain else "",
+            closed_form="" if one.clip or one.clamp else one.estimator,
             function=exact,
         )
         return replace(_reading_logprobs(one.name, one), unrounded=unrounded, recipe=one)
@@ -124,21 +132,33 @@ def of_recipe(recipe: Recipe) -> Definition:
 
 
 def _reading_logprobs(name: str, function: PerDraw) -> Estimator:
-    def values(draws: Draws) -> Floats:
-        assert draws.logprobs
-        return evaluate(function, *draws.logprobs)
-
+    values = functools.partial(_on_logprobs, functools.partial(evaluate, function))
     return Estimator(name, values, reads="log-probs", function=function)
+
+
+def _on_logprobs(function: PerDraw, draws: Draws) -> Floats:
+    assert draws.logprobs
+    return np.asarray(function(*draws.logprobs))
+
+
+def _tried(function: PerDraw, convert: Callable[[Floats], Array]) -> Array:
+    """Return a function's result on converted log-probs, or None if it cannot take them."""
+    assert MILD.logprobs
+    try:
+        with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+            return function(*map(convert, MILD.logprobs))
+    except Exception:
+        return None
 
 
 def _taking_numpy(function: PerDraw) -> PerDraw:
     """Wrap a function that takes only torch tensors, or only arrays with a batch axis."""
     torch = sys.modules.get("torch")
-    if tried(function, np.array) is None:
-        if torch is None or tried(function, torch.tensor) is None:
+    if _tried(function, np.array) is None:
+        if torch is None or _tried(function, torch.tensor) is None:
             return function
         convert = torch.from_numpy
-    elif tried(function, np.ndarray.flatten) is None:
+    elif _tried(function, np.ndarray.flatten) is None:
         convert = np.atleast_2d
     else:
         return function
@@ -152,7 +172,10 @@ def _taking_numpy(function: PerDraw) -> PerDraw:
 
 
 def _probed(estimator: Estimator) -> Estimator:
-    """Refuse a function that looks across draws. Sums over outcomes would give it false moments."""
+    """Note if a function is random, and refuse one that looks across draws.
+
+    Sums over outcomes would give either false moments.
+    """
     for draws in (WIDE, WIDE.map(np.ravel), MILD, MILD.map(np.ravel)):
         try:
             whole = estimator.values(draws)
@@ -172,3 +195,59 @@ def _probed(estimator: Estimator) -> Estimator:
                 )
         break
     return estimator
+
+
+@dataclass(frozen=True)
+class _Slope:
+    """A function's derivative in log q: by autograd where that matters, or else numerically."""
+
+    name: str
+    function: PerDraw
+    values: Callable[[Draws], Floats]
+
+    def __call__(self, draws: Draws) -> Floats:
+        slope = self._method(draws)
+        # Where p has no mass, a slope that has settled by a log-ratio of −40 is its own limit.
+        is_lost = ~np.isfinite(slope) & (draws.log_ratio < -80)
+        if not is_lost.any():
+            return slope
+        near, far = self._method(Draws.at(np.array([-40.0, -80.0])))
+        return np.where(is_lost & np.isclose(near, far), far, slope)
+
+    @functools.cached_property
+    def _method(self) -> Callable[[Draws], Floats]:
+        numerical = functools.partial(numerical_slope, self.values)
+        fine = numerical(MILD)
+        # A function may take NumPy arrays and still stop a gradient in torch or jax, which only
+        # that library can see. If it uses one, that one has been imported.
+        for library, autograd in (("torch", _by_torch), ("jax", _by_jax)):
+            if library in sys.modules:
+                slope = functools.partial(autograd, self.function)
+                exact = _tried(slope, np.array)
+                if exact is not None and not np.allclose(exact, fine, rtol=1e-7, atol=1e-8):
+                    return functools.partial(_on_logprobs, slope)
+        # A kink may fall between two steps, but not for one draw in ten.
+        coarse = numerical(MILD, 3 * STEP)
+        if np.isclose(fine, coarse, rtol=1e-4, atol=1e-6, equal_nan=True).mean() < 0.9:
+            raise ValueError(
+                f"{self.name} rounds too coarsely to be differentiated numerically: compute it in "
+                "float64, or write it in torch or jax"
+            )
+        return numerical
+
+
+def _by_torch(function: PerDraw, logprob: Floats, ref_logprob: Floats) -> Floats:
+    torch = sys.modules["torch"]
+    policy = torch.tensor(logprob, requires_grad=True)
+    with torch.enable_grad():
+        total: Array = function(policy, torch.tensor(ref_logprob)).sum()
+        if isinstance(total, torch.Tensor) and not total.requires_grad:  # all of it is detached
+            return np.zeros_like(logprob)
+        return to_numpy(torch.autograd.grad(total, policy)[0])
+
+
+def _by_jax(function: PerDraw, logprob: Floats, ref_logprob: Floats) -> Floats:
+    jax = sys.modules["jax"]
+    with jax.enable_x64() if hasattr(jax, "enable_x64") else nullcontext():
+        reference = jax.numpy.asarray(ref_logprob)
+        return np.asarray(jax.grad(lambda x: function(x, reference).sum())(logprob), float)

@@ -1,9 +1,14 @@
-"""A KL term in training, as data. A recipe keeps its framework's flaws."""
+"""The KL terms of training frameworks, as data that was read from their source.
+
+A recipe keeps its framework's flaws: it casts, clips and rounds as the framework does. A full name
+keeps its per-token values and slopes for good. When a framework changes them, the new term gets a
+new name, and the framework's bare name moves to it.
+"""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 from approxkl._arrays import (
     Array,
@@ -21,12 +26,19 @@ from approxkl._core import checks
 from approxkl._core.options import AGGREGATIONS, PLACEMENTS, WEIGHTS, Aggregate, Placement, Weight
 from approxkl.estimators import k3_of
 
-# The order of k3's subtractions decides how it rounds.
+# Throughout, d is log r. The order of k3's subtractions decides how it rounds.
 FORMS: dict[str, Callable[[Array], Array]] = {
     "stable": k3_of,
     "(exp(d) - d) - 1": lambda d: (namespace(d).exp(d) - d) - 1,
     "(exp(d) - 1) - d": lambda d: (namespace(d).exp(d) - 1) - d,
     "expm1(d) - d": lambda d: namespace(d).expm1(d) - d,
+}
+# Each estimator's derivative in log q.
+_SLOPES: dict[str, Callable[[Array], Array]] = {
+    "k1": lambda d: namespace(d).ones_like(d),
+    "k2": lambda d: -d,
+    "k3": lambda d: -namespace(d).expm1(d),
+    "abs": lambda d: -namespace(d).sign(d),
 }
 
 
@@ -90,13 +102,14 @@ class Recipe:
     note: str = ""
 
     def __post_init__(self) -> None:
-        options = {
-            "estimator": ("k1", "k2", "k3", "abs"),
+        options: dict[str, Iterable[str]] = {
+            "estimator": _SLOPES,
             "form": FORMS,
             "placement": PLACEMENTS,
             "aggregate": AGGREGATIONS,
-            **({} if self.weight is None else {"weight": WEIGHTS}),
         }
+        if self.weight is not None:
+            options["weight"] = WEIGHTS
         for field, allowed in options.items():
             object.__setattr__(self, field, checks.choice(field, getattr(self, field), allowed))
         for field in ("float32", "clip_detaches_weight", "k2_gradient", "samples_by_engine"):
@@ -119,9 +132,8 @@ class Recipe:
     ) -> Array:
         """Return each token's value. A weight of q/sampler needs `sampler_logprob`."""
         if clip is not None:
-            return replace(self, clip=clip)(
-                logprob, ref_logprob, mask=mask, sampler_logprob=sampler_logprob
-            )
+            clipped = replace(self, clip=clip)
+            return clipped(logprob, ref_logprob, mask=mask, sampler_logprob=sampler_logprob)
         log_ratio, weight, k2_weight = self._inputs(logprob, ref_logprob, mask, sampler_logprob)
         with quiet(namespace(log_ratio)):
             value = _bounded(self._unclamped(log_ratio, weight), self.clamp)
@@ -142,21 +154,12 @@ class Recipe:
         log_ratio, weight, k2_weight = self._inputs(logprob, ref_logprob, mask, sampler_logprob)
         xp = namespace(log_ratio)
         with quiet(xp):
-            d = _bounded(log_ratio, self.clip)
-            unclipped = ~(xp.abs(log_ratio) > (self.clip or math.inf))
-            slopes = {"k1": xp.ones_like(d), "k2": -d, "k3": -xp.expm1(d), "abs": -xp.sign(d)}
-            value = self._unclamped(log_ratio, weight)
-            # A product, not a choice: like autograd, it gives NaN where exp overflowed.
-            is_free = cast(~(xp.abs(value) > (self.clamp or math.inf)), d.dtype)
-            slope = xp.where(unclipped, slopes[self.estimator] * is_free, 0)
-            if weight is not None:
-                slope = weight * slope
-                if self.weight != "detached":
-                    slope = slope + xp.where(
-                        unclipped | (not self.clip_detaches_weight), value * is_free, 0
-                    )
-            slope = -k2_weight * log_ratio if self.k2_gradient else slope
-            slope = slope if mask is None else xp.where(as_mask(mask, like=slope), slope, 0)
+            if self.k2_gradient:
+                slope = -k2_weight * log_ratio
+            else:
+                slope = self._own_slope(log_ratio, weight)
+            if mask is not None:
+                slope = xp.where(as_mask(mask, like=slope), slope, 0)
             return nan_if_stray(slope + 0, mask)
 
     def clamped(self, logprob: Array, ref_logprob: Array, *, mask: Array = None) -> Array:
@@ -164,9 +167,7 @@ class Recipe:
         log_ratio, *_ = self._inputs(logprob, ref_logprob, mask, None)
         with quiet(namespace(log_ratio)):
             value = self._unclamped(log_ratio, None)
-            return (abs(log_ratio) > (self.clip or math.inf)) | (
-                abs(value) > (self.clamp or math.inf)
-            )
+            return _exceeds(log_ratio, self.clip) | _exceeds(value, self.clamp)
 
     def _inputs(
         self, logprob: Array, ref_logprob: Array, mask: Array, sampler_logprob: Array
@@ -175,38 +176,44 @@ class Recipe:
         if self.weight == "unit":
             sampler_logprob = detach(logprob)
         is_weighted = bool(self.weight or self.k2_weight_cap) and sampler_logprob is not None
-        given = (logprob, ref_logprob, *([sampler_logprob] if is_weighted else []))
-        arrays = as_arrays(*given)
-        check_broadcast(*(array.shape for array in arrays))
-        xp, dtype = namespace(*arrays), working_type(given, arrays)
-        types = [a.dtype for v, a in zip(given, arrays, strict=True) if type(v) not in (int, float)]
-        if self.float32:
-            dtype = xp.float32
-        elif types and all(one == types[0] for one in types) and "float16" in str(types[0]):
-            dtype = types[0]
-        policy, *others = (cast(array, dtype) for array in arrays)
+        given = (logprob, ref_logprob, sampler_logprob) if is_weighted else (logprob, ref_logprob)
+        policy, *others = self._cast(given)
+        xp = namespace(policy)
         with quiet(xp):
             gaps = [other - policy for other in others]
             if mask is not None:
                 gaps = [xp.where(as_mask(mask, like=gap), gap, xp.zeros_like(gap)) for gap in gaps]
-            ratio = xp.exp(-gaps[1]) if is_weighted else None
-        is_capped = is_weighted and self.k2_weight_cap
-        k2_weight = detach(_bounded(ratio, self.k2_weight_cap)) if is_capped else 1
+            if not is_weighted:
+                return gaps[0], None, 1
+            ratio = xp.exp(-gaps[1])
+        k2_weight = detach(_bounded(ratio, self.k2_weight_cap)) if self.k2_weight_cap else 1
         return gaps[0], ratio if self.weight else None, k2_weight
+
+    def _cast(self, given: tuple[Array, ...]) -> list[Array]:
+        """Unlike our own estimators, a framework leaves 16-bit inputs in 16 bits."""
+        arrays = as_arrays(*given)
+        check_broadcast(*(array.shape for array in arrays))
+        types = [a.dtype for v, a in zip(given, arrays, strict=True) if type(v) not in (int, float)]
+        if self.float32:
+            dtype = namespace(*arrays).float32
+        elif types and all(one == types[0] for one in types) and "float16" in str(types[0]):
+            dtype = types[0]
+        else:
+            dtype = working_type(given, arrays)
+        return [cast(array, dtype) for array in arrays]
 
     def _unclamped(self, log_ratio: Array, weight: Array) -> Array:
         xp, d = namespace(log_ratio), _bounded(log_ratio, self.clip)
-        if self.estimator == "k3":
-            is_short = self.form == "stable" and "float16" in str(d.dtype)
-            value = FORMS[self.form](cast(d, xp.float32) if is_short else d)
+        if self.estimator == "k1":
+            value = 0 - d
+        elif self.estimator == "k2":
+            value = d * d / 2
+        elif self.estimator == "abs":
+            value = xp.abs(d)
+        elif self.form == "stable" and "float16" in str(d.dtype):
+            value = k3_of(cast(d, xp.float32))
         else:
-            value = (
-                d * d / 2
-                if self.estimator == "k2"
-                else xp.abs(d)
-                if self.estimator == "abs"
-                else 0 - d
-            )
+            value = FORMS[self.form](d)
         if weight is None:
             return value
         if self.weight == "detached":
@@ -215,11 +222,236 @@ class Recipe:
             weight = xp.where(d == log_ratio, weight, detach(weight))
         return weight * value
 
+    def _own_slope(self, log_ratio: Array, weight: Array) -> Array:
+        """Differentiate weight × estimator by the product rule, with 0 wherever a bound acts."""
+        xp, d = namespace(log_ratio), _bounded(log_ratio, self.clip)
+        value, is_unclipped = self._unclamped(log_ratio, weight), ~_exceeds(log_ratio, self.clip)
+        # A product, not a choice: like autograd, it gives NaN where exp overflowed.
+        is_unclamped = cast(~_exceeds(value, self.clamp), d.dtype)
+        slope = xp.where(is_unclipped, _SLOPES[self.estimator](d) * is_unclamped, 0)
+        if weight is None:
+            return slope
+        if self.weight == "detached":
+            return weight * slope
+        has_gradient = is_unclipped | (not self.clip_detaches_weight)
+        return weight * slope + xp.where(has_gradient, value * is_unclamped, 0)
+
 
 def _bounded(values: Array, bound: float | None) -> Array:
-    # NumPy's clip widens bfloat16.
-    return (
-        values
-        if bound is None
-        else cast(namespace(values).clip(values, -bound, bound), values.dtype)
-    )
+    if bound is None:
+        return values
+    return cast(
+        namespace(values).clip(values, -bound, bound), values.dtype
+    )  # NumPy widens bfloat16
+
+
+def _exceeds(values: Array, bound: float | None) -> Array:
+    return abs(values) > (bound or math.inf)
+
+
+RECIPES: dict[str, Recipe] = {}  # by full name, as in "verl/low_var_kl"
+DEFAULTS: dict[str, Recipe] = {}  # by the framework's name
+# How the frameworks that offer both placements average what they log.
+_AGGREGATES: dict[tuple[str, Placement], Aggregate] = {
+    ("verl", "loss"): "token-mean",
+    ("verl", "reward"): "seq-mean-token-mean",
+    ("openrlhf", "loss"): "token-mean",
+    ("openrlhf", "reward"): "seq-mean-token-mean",
+    ("slime", "loss"): "seq-mean-token-mean",
+    ("slime", "reward"): "token-mean",
+}
+
+
+def recipe(name: str) -> Recipe:
+    """Return a training framework's KL term.
+
+    Parameters
+    ----------
+    name
+        Such as "verl/low_var_kl". A framework's name alone gives its present default, and so may
+        change with it. `approxkl recipes` lists them.
+
+    Returns
+    -------
+    A `Recipe`, which is callable like `k3`.
+
+    Examples
+    --------
+    >>> import approxkl as akl
+    >>> akl.recipe("verl/low_var_kl")([-9.0], [-1.0])  # its result is clamped
+    array([10.])
+    """
+    return DEFAULTS.get(name) or RECIPES[checks.choice("recipe", name, RECIPES)]
+
+
+def placed(one: Recipe, placement: Placement) -> Recipe:
+    """Move a recipe, with the aggregation that its framework uses there."""
+    moved = replace(one, placement=placement)
+    return one if moved == one else _aggregated(moved)
+
+
+def _aggregated(one: Recipe) -> Recipe:
+    key = one.name.partition("/")[0], one.placement
+    return replace(one, aggregate=_AGGREGATES.get(key, one.aggregate))
+
+
+def _framework(base: Recipe, variants: dict[str, dict[str, Any]]) -> None:
+    """Add a framework's recipes, each given by how it differs from `base`. Its default is first."""
+    for name, changes in variants.items():
+        one = _aggregated(replace(base, name=f"{base.name}/{name}", **changes))
+        RECIPES[one.name] = one
+        DEFAULTS.setdefault(base.name, one)
+
+
+_EXP_D_1, _EXP_1_D = "(exp(d) - d) - 1", "(exp(d) - 1) - d"
+_K1: dict[str, Any] = {"estimator": "k1"}
+_K1_REWARD = _K1 | {"placement": "reward"}
+_K2: dict[str, Any] = {"estimator": "k2"}
+
+_ACCUMULATED = "With accumulation, TRL logs the mean of the micro-batches' values."
+_framework(
+    Recipe("trl-grpo", form=_EXP_D_1, commit="f2cd5771"),
+    {
+        "k3-ratio": {
+            "weight": "ratio",
+            "releases": "0.26.0 to 1.20.0",
+            "note": (
+                "This is use_bias_correction_kl=True, the default from 1.10.0. Up to 1.17.1 it "
+                'also needs importance_sampling_level="token", the default: with "sequence", the '
+                f"weight there is the geometric mean of the sequence's ratios. {_ACCUMULATED}"
+            ),
+        },
+        "k3": {
+            "releases": "0.16.0 to 1.20.0",
+            "note": f"From 1.10.0 it needs use_bias_correction_kl=False. {_ACCUMULATED}",
+        },
+    },
+)
+_framework(
+    Recipe(
+        "trl-ppo",
+        form=_EXP_1_D,
+        placement="reward",
+        aggregate="seq-mean-token-sum",
+        releases="0.17.0 to 1.12.0",
+        removed_in="1.13.0",
+        commit="f2cd5771",
+    ),
+    {"k1": _K1, "k3": {}},
+)
+_framework(
+    Recipe(
+        "trl-rloo",
+        releases="0.22.0 to 1.20.0",
+        note="The reward is charged each sequence's sum, although the log is a token mean.",
+    ),
+    {"k1": _K1_REWARD},
+)
+_framework(
+    Recipe(
+        "verl",
+        form=_EXP_D_1,
+        releases="0.4.1 to 0.9.1",
+        commit="1dda039b",
+        note=(
+            "Both of verl's switches are off by default. use_kl_in_reward then takes kl, and "
+            "use_kl_loss takes low_var_kl, as every example with a loss does."
+        ),
+    ),
+    {
+        "kl": _K1_REWARD,
+        "abs": {"estimator": "abs"},
+        "mse": _K2,
+        "low_var_kl": {"clip": 20, "clamp": 10},
+        "k3+": {"clip": 20, "clamp": 10, "k2_gradient": True, "releases": "0.8.0 to 0.9.1"},
+    },
+)
+# OpenRLHF clips d at +10, and not below. Under its clamp, that gives what ±20 gives.
+_MENDED: dict[str, Any] = {"clip": 20, "releases": "0.11.2", "commit": ""}
+_UNBIASED: dict[str, Any] = {
+    "k2_gradient": True,
+    "k2_weight_cap": 10,
+    "releases": "0.11.1 to 0.11.2",
+    "commit": "",
+    "note": "This is unbiased_gradient, which acts only on a loss.",
+}
+_framework(
+    Recipe(
+        "openrlhf",
+        float32=True,
+        form=_EXP_1_D,
+        clamp=10,
+        releases="0.8.6 to 0.11.2",
+        commit="3c3be623",
+        note="The framework offers it in the reward or as a loss.",
+    ),
+    {
+        "k1": _K1_REWARD,
+        "k2": _K2,
+        "k3": {
+            "releases": "0.8.6 to 0.11.1",
+            "note": "Its gradient is NaN above d = 88.7. openrlhf/k3-clipped is the mended one.",
+        },
+        "k3-clipped": _MENDED,
+        "k1-unbiased": _K1 | _UNBIASED,
+        "k2-unbiased": _K2 | _UNBIASED,
+        "k3-unbiased": _MENDED | _UNBIASED,
+    },
+)
+_framework(
+    Recipe(
+        "open-instruct", clip=40, form="expm1(d) - d", releases="0.1.0 to 0.3.0", commit="e6c3044a"
+    ),
+    {"2": {}, "0": _K1, "1": _K2, "3": _K1 | {"weight": "ratio"}},
+)
+_UNIT: dict[str, Any] = {"weight": "unit", "note": "This weight is NeMo RL's default."}
+_framework(
+    Recipe(
+        "nemo-rl",
+        clip=20,
+        form=_EXP_1_D,
+        weight="ratio",
+        clip_detaches_weight=True,
+        clamp=10,
+        samples_by_engine=True,
+        releases="0.7.0",
+        commit="7ea279ab",
+        note="This needs use_on_policy_kl_approximation, which is off by default.",
+    ),
+    {"k3-unit": _UNIT, "k1-unit": _K1 | _UNIT, "k2-unit": _K2 | _UNIT}
+    | {"k3": {}, "k1": _K1, "k2": _K2},
+)
+_framework(
+    Recipe(
+        "slime",
+        float32=True,
+        form=_EXP_1_D,
+        releases="0.2.1 to 0.3.1",
+        commit="624b824a",
+        note=(
+            "slime has no KL by default, and under GRPO, its default, one in the reward has no "
+            "effect. --use-kl-loss takes k1, although the examples choose low_var_kl. A "
+            "differentiable ratio is optional."
+        ),
+    ),
+    {"k1-loss": _K1, "k1": _K1_REWARD, "k2": _K2, "k3": {}, "low_var_kl": {"clamp": 10}},
+)
+_framework(
+    Recipe(
+        "sb3",
+        form=_EXP_1_D,
+        placement="monitor",
+        releases="1.1.0 to 2.9.2",
+        commit="e05d2dbe",
+        note=(
+            "Here q is the old policy and p the new one. approx_kl is a mean over the last epoch's "
+            "minibatches, while the policy still moves. A minibatch above 1.5 × target_kl stops "
+            "the update."
+        ),
+    ),
+    {"k3": {}},
+)
+_framework(
+    Recipe("grpo", form=_EXP_D_1, aggregate="seq-mean-token-mean"),
+    {"clip50": {"clip": 50, "note": "The form in tutorials, not that of any release."}},
+)

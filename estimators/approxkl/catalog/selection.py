@@ -1,4 +1,8 @@
-"""The one door: from a name, a recipe, a function or a table to `Estimator`s."""
+"""From what a user passes for an estimator, to `Estimator`s.
+
+A name, a recipe, a function or a table first becomes a `Request`, which may hold several values of
+a parameter. It gives an estimator for each, and those go by their titles: "capped (cap = 4)".
+"""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -9,12 +13,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from approxkl._core import checks
-from approxkl.catalog.built_in import BUILT_IN, Definition
-from approxkl.catalog.estimator import Estimator, PerDraw
-from approxkl.catalog.frameworks import DEFAULTS, RECIPES
-from approxkl.catalog.functions import name_of, of_function, of_recipe
-from approxkl.catalog.probes import MILD
-from approxkl.catalog.recipes import Recipe
+from approxkl.catalog.built_in import BUILT_IN
+from approxkl.catalog.estimator import Definition, Estimator, PerDraw
+from approxkl.catalog.functions import MILD, name_of, of_function, of_recipe
+from approxkl.catalog.recipes import DEFAULTS, RECIPES, Recipe, recipe
 from approxkl.estimators import k1, k2, k3
 
 # A name, a recipe's name, a Recipe, a function, or a table such as {"name": "capped", "cap": 4}.
@@ -22,7 +24,6 @@ EstimatorLike: TypeAlias = str | PerDraw | Mapping[str, Any]
 Chosen: TypeAlias = EstimatorLike | Iterable[EstimatorLike] | Mapping[str, EstimatorLike]
 
 MAX_VARIANTS = 100
-_OUR_FUNCTIONS = {"k1": k1, "k2": k2, "k3": k3}
 
 
 @dataclass(frozen=True)
@@ -42,11 +43,11 @@ class Request:
             return request.varying({key: v for key, v in given.items() if key != "name"})
         if callable(given):
             return cls(label or name_of(given), given)
-        name = known_name(given)
+        name = _known_name(given)
         return cls(label or name, name)
 
     def varying(self, grid: Mapping[str, Any]) -> "Request":
-        allowed, checked = self._definition.parameters, dict(self.grid)
+        allowed, checked = _definition_of(self.source).parameters, dict(self.grid)
         for key, given in grid.items():
             if allowed is not None and key not in allowed:
                 cure = checks.suggestion(str(key), allowed) if allowed else "it takes none"
@@ -58,29 +59,14 @@ class Request:
 
     def estimators(self) -> list[Estimator]:
         """Return one for each combination of the parameters' values."""
-        definition, built = self._definition, []
+        definition, built = _definition_of(self.source), []
         for values in product(*self.grid.values()):
             varied = dict(zip(self.grid, values, strict=True))
-            built.append(replace(definition.build(**varied), name=self.label, varied=varied))
+            one = replace(definition.build(**varied), name=self.label, varied=varied)
             if varied:
-                built[-1].values(MILD)  # so that a bad value is refused before any work
+                one.values(MILD)  # so that a bad value is refused before any work
+            built.append(one)
         return built
-
-    @property
-    def _definition(self) -> Definition:
-        source = next((n for n, f in _OUR_FUNCTIONS.items() if f is self.source), self.source)
-        if isinstance(source, str):
-            return BUILT_IN.get(source) or of_recipe((RECIPES | DEFAULTS)[source])
-        return of_recipe(source) if isinstance(source, Recipe) else of_function(source)
-
-
-def known_name(name: object) -> str:
-    """Return a built-in's name or a recipe's, in its own spelling."""
-    try:
-        return checks.choice("estimator", name, [*BUILT_IN, *RECIPES, *DEFAULTS])
-    except ValueError:
-        cure = checks.suggestion(str(name), RECIPES if "/" in str(name) else BUILT_IN)
-        raise ValueError(f"unknown estimator {name!r}: {cure}; or give a recipe's name") from None
 
 
 def as_estimator(given: EstimatorLike) -> Estimator:
@@ -101,16 +87,19 @@ def requests_of(chosen: Chosen) -> list[Request]:
 
 def by_title(requests: Iterable[Request]) -> dict[str, Estimator]:
     estimators: dict[str, Estimator] = {}
-    for one in (one for request in requests for one in request.estimators()):
-        if estimators.setdefault(one.title, one) is not one:
-            raise ValueError(
-                f"two estimators are called {one.title!r}: drop one, or label them in a dict"
-            )
+    for request in requests:
+        for one in request.estimators():
+            if one.title in estimators:
+                raise ValueError(
+                    f"two estimators are called {one.title!r}: drop one, or label them in a dict"
+                )
+            estimators[one.title] = one
     return estimators
 
 
 def as_estimators(chosen: Chosen) -> dict[str, Estimator]:
-    if not (estimators := by_title(requests_of(chosen))):
+    estimators = by_title(requests_of(chosen))
+    if not estimators:
         raise ValueError("estimators is empty: name at least one, such as 'k3'")
     return estimators
 
@@ -121,6 +110,25 @@ def baseline_among(name: str, estimators: Mapping[str, Estimator]) -> str:
     return titles[0] if len(titles) == 1 else checks.choice("baseline", name, estimators)
 
 
+def _known_name(name: object) -> str:
+    """Return a built-in's name or a recipe's, in its own spelling."""
+    try:
+        return checks.choice("estimator", name, [*BUILT_IN, *RECIPES, *DEFAULTS])
+    except ValueError:
+        cure = checks.suggestion(str(name), RECIPES if "/" in str(name) else BUILT_IN)
+        raise ValueError(f"unknown estimator {name!r}: {cure}; or give a recipe's name") from None
+
+
+def _definition_of(source: str | PerDraw) -> Definition:
+    if isinstance(source, str):
+        return BUILT_IN.get(source) or of_recipe(recipe(source))
+    if isinstance(source, Recipe):
+        return of_recipe(source)
+    if any(source is ours for ours in (k1, k2, k3)):  # so that they keep their closed forms
+        return BUILT_IN[source.__name__]
+    return of_function(source)
+
+
 def _is_table(given: Mapping[str, Any]) -> bool:
     """Tell {"name": "capped", "cap": 4} from a dict of estimators that has the label "name"."""
     return "name" in given and not all(
@@ -129,14 +137,12 @@ def _is_table(given: Mapping[str, Any]) -> bool:
 
 
 def _values(name: str, given: Any) -> list[float]:
-    several = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    # A whole number stays one, as a function may count with it.
-    values = [
-        int(v)
-        if isinstance(v, int | np.integer) and v is not True and v is not False
-        else checks.number(name, v)
-        for v in several
-    ]
+    several = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    values: list[float] = []
+    for value in several:
+        is_whole = isinstance(value, int | np.integer) and not isinstance(value, bool)
+        # A whole number stays one, as a function may count with it.
+        values.append(int(value) if is_whole else checks.number(name, value))
     if not values or len(set(values)) < len(values):
         raise ValueError(f"{name} needs one value or more, each once, not {given!r}")
     return values
