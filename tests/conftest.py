@@ -142,7 +142,7 @@ def out(small_results, tmp_path):
 
 def holes_in(study):
     """Return what a study says that has a NaN in it, or a gap where a number should be."""
-    captions = [caption_of(chart) for chart in study._presenter.shown.charts]
+    captions = [caption_of(chart) for chart in study._shown.charts]
     hole = re.compile(r"\bnan\b|  | [,.;)%]|\(\)|^[ ,.;]", re.IGNORECASE)
     return [text for text in [*study.findings, *captions] if hole.search(text)]
 

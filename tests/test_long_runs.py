@@ -13,6 +13,12 @@ import pytest
 from conftest import SMALL, snapshot
 from scipy import stats
 
+from approxkl.catalog.selection import Request
+from approxkl.simulation.jobs import pack
+from approxkl.study import checkpoint, provenance
+from approxkl.study.bundle import bundled
+from approxkl.study.config import load
+
 LONG = SMALL.replace("samples = 500\nreplicates = 20", "samples = 6e6")
 # Counts its calls, and hangs at the 30th block while the file `hang` exists.
 MINE = """
@@ -128,12 +134,10 @@ def test_nothing_is_reused_after_a_change(uninterrupted, prepared, name, old, ne
 
 
 def test_the_packages_own_code_is_part_of_a_checkpoints_name(tmp_path, monkeypatch):
-    from approxkl.study import added, loading, provenance, running
-
     def name():
-        return running.Plan.of(
-            loading.load("schulman"), added.AddedEstimators(), tmp_path
-        ).checkpoint
+        study = load("schulman")
+        lineup = study.lineup()
+        return checkpoint.path_for(tmp_path, study, lineup, provenance.described(study, lineup))
 
     before = name()
     monkeypatch.setattr(provenance, "source_checksum", lambda: "edited")
@@ -224,17 +228,13 @@ def test_a_cluster_that_loses_every_worker_says_so_and_ends(cluster):
 
 def test_every_kind_of_job_can_be_sent_to_a_cluster():
     cloudpickle = pytest.importorskip("cloudpickle")
-    from approxkl.study import added, bundle, loading, work
-
     own = {"q": stats.t(5), "p": {"family": "mixture", "components": [stats.t(4), stats.t(9)]}}
-    mine = added.from_python({"mine": lambda a, b, by=1: by * (a - b)}, {"mine.by": [1, 2]})
-    for config in [*bundle.bundled().keys() - {"grpo", "schulman"}, {"pairs": own}]:
-        study = loading.load(config).study
-        job = next(study.work(study.lineup(mine))).job
-        sent = cloudpickle.loads(cloudpickle.dumps(job))
-        assert (
-            work.pack(job.rows(sent.run(0))).tobytes() == work.pack(job.rows(job.run(0))).tobytes()
-        )
+    mine = [Request.of(lambda a, b, by=1: by * (a - b), "mine")]
+    for config in [*bundled().keys() - {"grpo", "schulman"}, {"pairs": own}]:
+        study = load(config)
+        job = next(study.jobs(study.lineup(mine, {"mine.by": [1, 2]})))
+        sent = cloudpickle.loads(cloudpickle.dumps(job.run))
+        assert pack(job.rows(sent(0))).tobytes() == pack(job.rows(job.run(0))).tobytes()
 
 
 def test_an_unreachable_scheduler_gets_a_clear_error(cli):

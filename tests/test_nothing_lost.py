@@ -197,8 +197,12 @@ def test_a_link_in_the_place_of_our_file_is_the_users(out, name):
 def test_a_folder_of_a_later_version_is_never_overwritten(out):
     path = out / "study/manifest.json"
     path.write_text(json.dumps(json.loads(path.read_bytes()) | {"version": 99}))
-    with pytest.raises(ValueError, match="later approxkl"):
+    before = snapshot(out)
+    with pytest.raises(ValueError, match="written by a later approxkl"):
         akl.run_study(CONFIG, out=out)
+    assert snapshot(out) == before
+    with pytest.raises(ValueError, match="written by a later approxkl"):
+        akl.read_study(out / "study")
 
 
 @pytest.mark.parametrize("order", [1, -1])

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 import approxkl as akl
 from approxkl._core.rounding import percent, short, with_error
 from approxkl._core.storage import checksum
-from approxkl.study.loading import load
+from approxkl.study.config import load
 from approxkl.tables import escaping
 
 CONFIG = tomllib.loads(SMALL)
@@ -92,5 +92,5 @@ def test_the_committed_results_open_whole_and_match_their_configs():
         manifest = json.loads(files["manifest.json"])
         assert len(manifest["files"]) > 4
         assert manifest["files"] == {name: checksum(files[name]) for name in manifest["files"]}
-        assert manifest["config"] == load(config).study.resolved()
+        assert manifest["config"] == load(config).resolved()
     assert sum(map(len, snapshot(ROOT / "results").values())) < 15e6

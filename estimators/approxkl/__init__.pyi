@@ -1,5 +1,5 @@
 # The public names. `lazy_loader` reads this file, and so do type checkers.
-from .auditing.faults import Finding as Finding
+from .auditing.findings import Finding as Finding
 from .auditing.inspection import audit as audit
 from .auditing.result import Audit as Audit
 from .catalog.frameworks import recipe as recipe
@@ -34,7 +34,7 @@ from .study.figures.plots import plot_table as plot_table
 from .study.figures.plots import plot_values as plot_values
 from .study.result import StudyResult as StudyResult
 from .study.running import run_study as run_study
-from .study.stored import read_study as read_study
+from .study.store import read_study as read_study
 from .training.conformance import Check as Check
 from .training.conformance import Conformance as Conformance
 from .training.conformance import check_estimator as check_estimator

@@ -5,7 +5,7 @@ from argparse import Namespace
 from typing import Any
 
 from approxkl._core.text import printable, wrapped
-from approxkl.study.stored import read_study
+from approxkl.study.store import read_study
 
 
 def figure(options: Namespace) -> None:

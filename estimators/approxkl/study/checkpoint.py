@@ -1,22 +1,32 @@
 """Running a study's jobs, so that an interrupted run resumes from its finished parts."""
 
 import io
+import json
 import time
 import zipfile
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from glob import escape
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from approxkl._core.storage import replace_durably
+from approxkl._core.storage import checksum, replace_durably
+from approxkl.catalog.probes import WIDE
 from approxkl.simulation.jobs import Job, Row, Runner, State, Task, pack, unpack
+from approxkl.study import provenance
+from approxkl.study.folder import workspace
+from approxkl.study.kind import Study
+from approxkl.study.lineup import Lineup
 
 SECONDS_BETWEEN_SAVES = 2.0
+
+# It is told of parts done, and whether they were resumed.
+Advance: TypeAlias = Callable[[int, bool], object]
 
 
 @dataclass(frozen=True)
@@ -28,6 +38,31 @@ class Progress:
     parts: int = 0
     state: State = field(default_factory=dict)
     all_parts: int = 0
+
+
+def path_for(out: Path, study: Study, lineup: Lineup, about: Mapping[str, Any]) -> Path | None:
+    """Name a checkpoint by all that its rows depend on; or return None if that cannot be known."""
+    # The closure of a function that was passed from Python may hold anything.
+    has_unknown_code = not lineup.modules and any(callable(one.source) for one in lineup.requests)
+    if has_unknown_code or not study.can_resume:
+        return None
+    sources = [checksum(Path(module.__file__ or "").read_bytes()) for module in lineup.modules]
+    # A function may also read data of its own, which shows in its values.
+    sources += [
+        checksum(one.values(WIDE if one.per_batch else WIDE.map(np.ravel)).tobytes())
+        for one in lineup.estimators.values()
+        if one.reads == "log-probs" and not one.is_random
+    ]
+    # Mending the prose must not cost the draws.
+    about = {**about, "config": about["config"] | {"report": None}}
+    identity = json.dumps([about, provenance.source_checksum(), sources]).encode()
+    return workspace(out) / f"{study.stem}.{checksum(identity)}.npz"
+
+
+def forget(out: Path, stem: str) -> None:
+    """Delete a study's checkpoints, once there is nothing left to resume."""
+    for path in workspace(out).glob(f"{escape(stem)}.{'?' * 64}.npz"):
+        path.unlink(missing_ok=True)
 
 
 def restore(path: Path | None) -> Progress:
@@ -49,13 +84,10 @@ def save(path: Path, done: Progress) -> None:
     replace_durably(path, buffer.getvalue())
 
 
-def run_all(
-    jobs: Iterable[Job],
-    runner: Runner,
-    done: Progress,
-    path: Path | None,
-    advance: Callable[[], object],
-) -> list[Row]:
+def run_all(jobs: Iterable[Job], runner: Runner, path: Path | None, advance: Advance) -> list[Row]:
+    """Return every job's rows. With a path, start from that checkpoint and keep it up to date."""
+    done = restore(path)
+    advance(done.all_parts, True)
     waiting: deque[Job] = deque()
 
     def tasks(first_job: int, first_part: int) -> Iterator[Task]:
@@ -71,7 +103,7 @@ def run_all(
                 done = _advanced(done, waiting[0], state)  # in one step, as Ctrl-C may come
                 if not done.parts:
                     waiting.popleft()
-                advance()
+                advance(1, False)
                 if path and time.monotonic() - saved_at > SECONDS_BETWEEN_SAVES:
                     save(path, done)
                     saved_at = time.monotonic()

@@ -1,7 +1,7 @@
 """The files of one study."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +27,8 @@ class Presentation:
     headline: Sequence[Sheet] = ()  # a few rows, for the screen, the index and a paper
     sheets: Sequence[Sheet] = ()  # the whole table
     numbers: Mapping[str, Number] = field(default_factory=dict)
+    # The view that made each chart, so that it can be drawn again from some of the rows.
+    views: Mapping[str, Callable[..., "Presentation"]] = field(default_factory=dict)
 
     def __add__(self, other: "Presentation") -> "Presentation":
         return Presentation(
@@ -38,15 +40,12 @@ class Presentation:
         )
 
 
-@dataclass(frozen=True)
-class Destination:
-    name: str  # of the study's folder
-    label: str  # in LaTeX
-    cited_parts: int = 0  # of table.tex, whose labels must exist however it is cut
+def Destination(name: str, label: str) -> tuple[str, str]:  # MOVED
+    return name, label
 
 
 def files_of(
-    to: Destination,
+    to: tuple[str, str],
     tables: Mapping[str, pd.DataFrame],
     shown: Presentation,
     about: Mapping[str, Any],
@@ -54,26 +53,27 @@ def files_of(
     others: Mapping[str, str] | None = None,
 ) -> dict[str, bytes]:
     """Return each file's name and content. `tables` are by stem; `about` is for the manifest."""
+    name, label = to  # MOVED
     texts = {f"{stem}.csv": to_csv(table) for stem, table in tables.items()} | dict(others or {})
     if shown.sheets:
         texts["table.md"] = "\n".join(map(to_markdown, shown.sheets))
-        texts["table.tex"] = to_latex(shown.sheets, to.label, to.cited_parts)
+        texts["table.tex"] = to_latex(shown.sheets, label)
     if shown.headline:
         texts["headline.md"] = "\n".join(map(to_markdown, shown.headline))
-        texts["headline.tex"] = headline_latex(shown.headline, f"{to.label}-headline")
+        texts["headline.tex"] = headline_latex(shown.headline, f"{label}-headline")
     if shown.numbers:
-        texts["numbers.tex"] = to_macros(shown.numbers, to.label)
+        texts["numbers.tex"] = to_macros(shown.numbers, label)
     files, captions = {file: text.encode() for file, text in texts.items()}, {}
     style = Style(labels=labels or Labels())
     for chart in shown.charts:
-        figure = captioned(chart, style, to.name, to.label)
+        figure = captioned(chart, style, name, label)
         files |= figure_files(chart, figure, style)
         captions[chart.name] = figure.caption
     manifest = {
         "version": FORMAT_VERSION,
         "generator": "approxkl",
         **about,
-        "label": to.label,
+        "label": label,
         "findings": list(shown.findings),
         "headline": texts.get("headline.md", ""),
         "figures": captions,

@@ -1,9 +1,16 @@
-"""What every kind of study provides: its keys, its jobs, and how its table is shown."""
+"""What a kind of study is: its config's keys, and three hooks.
 
+`jobs` computes the main table, `side_tables` computes any others, and `views` says how tables
+become figures and text. Everything else, from checkpoints to files, is the same for every kind.
+docs/extending.md adds one.
+"""
+
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeAlias
+from types import ModuleType
+from typing import Annotated, Any, ClassVar, Self, TypeAlias
 
 import pandas as pd
 from pydantic import BeforeValidator, Field, PrivateAttr, field_validator
@@ -11,11 +18,10 @@ from pydantic import BeforeValidator, Field, PrivateAttr, field_validator
 from approxkl.catalog.estimator import Estimator
 from approxkl.catalog.selection import Request
 from approxkl.simulation.jobs import Job, Row
-from approxkl.study.added import AddedEstimators
 from approxkl.study.figures.results import Results
 from approxkl.study.files import Presentation
 from approxkl.study.grids import Grid
-from approxkl.study.lineup import Lineup, Roster
+from approxkl.study.lineup import Lineup
 from approxkl.study.pairs import MAX_POINTS, PairKeys, Point
 from approxkl.study.prose import Report
 from approxkl.study.schema import SEVERAL, Keys, Seed
@@ -37,6 +43,8 @@ Listed = Annotated[Any, BeforeValidator(_name_or_table)]
 
 
 class Study(Keys):
+    """The keys of every config. A kind adds its own as fields, and writes the hooks."""
+
     version: int = CONFIG_VERSION
     kind: str = "moments"
     title: str = ""
@@ -46,14 +54,23 @@ class Study(Keys):
     estimators: Annotated[list[Listed], SEVERAL] | None = None  # beside the kind's own
     report: Report | None = None
 
-    _folder: Path = PrivateAttr(Path())  # of the config, where the files that it names are
+    # A pattern for the labels of rows that the kind makes itself, which no estimator may take.
+    own_labels: ClassVar[str] = ""
+    _file: Path | None = PrivateAttr(None)  # None for a config that is a dict
+    _text: str = PrivateAttr("")
+
+    # The three hooks.
 
     def jobs(self, lineup: Lineup) -> Iterator[Job]:
-        """Yield the jobs whose rows make table.csv. Bad keys raise here, before any job runs."""
+        """Yield the jobs whose rows make table.csv, and raise for keys that cannot be run.
+
+        It is walked once to check the whole study before any job runs, and again to run it, so
+        that only one pair at a time is in memory. So the work belongs in the jobs.
+        """
         raise NotImplementedError
 
     def side_tables(self, results: Results, lineup: Lineup) -> Mapping[str, pd.DataFrame]:
-        """Compute any more tables that the views need, each under the stem of its file."""
+        """Compute any more tables that the views need, each under a name such as "table-curves"."""
         return {}
 
     def views(self, results: Results) -> list[View]:
@@ -64,6 +81,8 @@ class Study(Keys):
         """
         raise NotImplementedError
 
+    # What a kind may also change.
+
     def admit(self, estimator: Estimator) -> None:
         """Raise, with the reason, if an estimator cannot serve in this kind of study."""
 
@@ -72,19 +91,65 @@ class Study(Keys):
         return results
 
     def baseline_of(self, lineup: Lineup) -> str | None:
+        """Return the title of the estimator that the others are compared with."""
         return None
 
-    def lineup(self, added: AddedEstimators) -> Lineup:
-        return Lineup.of(self.estimators or [], added).serving(self.admit)
+    def data_files(self) -> Mapping[str, Path]:
+        """Return the data files that the results depend on, by name."""
+        return {}
 
-    def roster(self, lineup: Lineup) -> Roster:
-        added = sorted(lineup.added & lineup.titles.keys())
-        return Roster(lineup.varied, added, lineup.left_out, self.baseline_of(lineup))
+    # The same for every kind, or for every kind with pairs.
 
-    def results(self, table: pd.DataFrame, roster: Roster) -> Results:
-        results = Results.of(table, self.described_grids(), roster.varied, self.seed)
-        results = replace(results, baseline=roster.baseline, added=roster.added)
-        return self.with_derived_columns(results)
+    def lineup(
+        self,
+        requests: Sequence[Request] = (),
+        vary: Mapping[str, Any] | None = None,
+        modules: Sequence[ModuleType] = (),
+    ) -> Lineup:
+        for request in requests:
+            if self.own_labels and re.fullmatch(self.own_labels, request.label):
+                raise ValueError(
+                    f"the label {request.label!r} is that of a built-in estimator: choose another"
+                )
+        lineup = Lineup.of(self.estimators or [], requests, vary or {}, modules, self.admit)
+        if shared := [column for column in self.swept_columns if column in lineup.varied]:
+            raise ValueError(
+                f"{shared[0]} is both a pair's parameter and an estimator's: relabel it"
+            )
+        return lineup
+
+    def results(self, table: pd.DataFrame, roster: Mapping[str, Any]) -> Results:
+        """Return the table as views read it. `roster` is the manifest's record of the lineup."""
+        results = Results.of(table, self.described_grids(), roster["varied"], self.seed)
+        return self.with_derived_columns(replace(results, **{**roster, "varied": results.varied}))
+
+    def read_from(self, file: Path, text: str) -> Self:
+        study = self.model_copy()
+        study._file, study._text = file, text
+        return study
+
+    @property
+    def config_file(self) -> Path | None:
+        return self._file
+
+    @property
+    def config_text(self) -> str:
+        return self._text
+
+    @property
+    def stem(self) -> str:
+        """Return the name of its folder of results."""
+        return self._file.stem if self._file else "study"
+
+    @property
+    def source(self) -> str:
+        """Return what messages call the config."""
+        return str(self._file or "config")
+
+    @property
+    def _folder(self) -> Path:
+        """Return where the files that the config names are."""
+        return self._file.parent if self._file else Path()
 
     @property
     def grids(self) -> Sequence[Grid]:
@@ -94,24 +159,21 @@ class Study(Keys):
         return self.grids
 
     @property
+    def swept_columns(self) -> list[str]:
+        return list(dict.fromkeys(axis.column for grid in self.grids for axis in grid.axes))
+
+    @property
     def can_resume(self) -> bool:
         return True
 
     def resolved(self) -> Row:
+        """Return the keys with every default filled in, for the manifest."""
         return self.model_dump(exclude_none=True)
-
-    def located(self, folder: Path) -> Self:
-        """Return the study as read from a config in this folder."""
-        study = self.model_copy()
-        study._folder = folder
-        return study
-
-    def data_files(self) -> Mapping[str, Path]:
-        """Return the data files that the results depend on, by name."""
-        return {}
 
 
 class PairStudy(Study):
+    """A study of `[[pairs]]`, each of which may be swept over a grid of its parameters."""
+
     pairs: Annotated[list[PairKeys], SEVERAL, Field(max_length=100)]
 
     @field_validator("pairs")
@@ -123,18 +185,14 @@ class PairStudy(Study):
         return [pair.model_copy(update={"name": n}) for pair, n in zip(pairs, names, strict=True)]
 
     def points(self, jobs_each: int = 1) -> Iterator[tuple[PairKeys, Point]]:
-        if (jobs := jobs_each * sum(len(grid.places()) for grid in self.grids)) > MAX_POINTS:
+        """Yield each pair at each place in its grid, built only when it is reached."""
+        jobs = jobs_each * sum(len(grid.places()) for grid in self.grids)
+        if jobs > MAX_POINTS:
             raise ValueError(
                 f"pairs: the sweeps and batch sizes make {jobs:,} cells, past the limit of "
                 f"{MAX_POINTS:,}: split the study"
             )
         return ((pair, pair.at(place)) for pair in self.pairs for place in pair.grid.places())
-
-    def lineup(self, added: AddedEstimators) -> Lineup:
-        lineup = super().lineup(added)
-        for column in lineup.varied.keys() & {a.column for grid in self.grids for a in grid.axes}:
-            raise ValueError(f"{column} is both a pair's parameter and an estimator's: relabel it")
-        return lineup
 
     @property
     def grids(self) -> Sequence[Grid]:
@@ -149,9 +207,9 @@ class PairStudy(Study):
         keys = self.model_copy(update={"pairs": []}).model_dump(exclude_none=True)
         return keys | {"pairs": [pair.resolved() for pair in self.pairs]}
 
-    def located(self, folder: Path) -> Self:
-        pairs = [pair.located(folder) for pair in self.pairs]
-        return super().located(folder).model_copy(update={"pairs": pairs})
+    def read_from(self, file: Path, text: str) -> Self:
+        pairs = [pair.located(file.parent) for pair in self.pairs]
+        return super().read_from(file, text).model_copy(update={"pairs": pairs})
 
     def described_grids(self) -> Sequence[Grid]:
         words = {keys.name: keys.description for keys in self.pairs}

@@ -1,9 +1,12 @@
-"""From a study's tables to all that is said and drawn of them. Nothing here samples."""
+"""From a study's tables to all that is said and drawn of them. Nothing here samples.
+
+The kind's views give a *draft*: charts, findings, tables and numbers. The config's `[report]` then
+has its say: an answer in place of the findings, and for a figure its point and the rows to draw.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,125 +19,132 @@ from approxkl.study.figures.results import Results
 from approxkl.study.figures.selection import selected
 from approxkl.study.files import Presentation
 from approxkl.study.kind import Study, View
-from approxkl.study.lineup import Roster
 from approxkl.study.prose import FigureKeys, Report, filled
 from approxkl.study.schema import under
-from approxkl.tables.numbers import Number
+from approxkl.tables.sheets import Sheet
 
 Found = TypeVar("Found")
 
 
-@dataclass(frozen=True)
-class Presenter:
-    study: Study
-    results: Results
-    roster: Roster
+def report_of(study: Study) -> Report:
+    return study.report or Report()
 
-    @property
-    def report(self) -> Report:
-        return self.study.report or Report()
 
-    @cached_property
-    @np.errstate(all="ignore")
-    def _whole(self) -> list[tuple[View, Presentation]]:
-        return [(show, show(self.results)) for show in self.study.views(self.results)]
+@np.errstate(all="ignore")
+def drafted(study: Study, results: Results) -> Presentation:
+    """Return what the views give, with the report's own headline and numbers."""
+    report, shown, tables = report_of(study), Presentation(), Presentation()
+    views: dict[str, View] = {}
+    for view in study.views(results):
+        one = view(results)
+        views |= {chart.name: view for chart in one.charts if chart.panels}
+        if one.sheets:
+            tables += one
+        else:
+            shown += one
 
-    @cached_property
-    def _makers(self) -> dict[str, View]:
-        return {c.name: show for show, shown in self._whole for c in shown.charts if c.panels}
-
-    @cached_property
-    @np.errstate(all="ignore")
-    def _generated(self) -> Presentation:
-        """Return everything but the charts and the prose."""
-        shown = sum((one for _, one in self._whole if not one.sheets), Presentation())
-        tables = sum((one for _, one in self._whole if one.sheets), Presentation())
+    if report.headline and not results.is_changed:
+        with under("report.headline"):
+            headline = _found(report.headline.made_from, results)
+    else:
         headline = Presentation(headline=shown.headline) if shown.headline else tables
-        if self.report.headline and not self.roster.is_changed:
-            with under("report.headline"):
-                headline = self._found(self.report.headline.made_from)
-        numbers: dict[str, Number] = {**tables.numbers, **shown.numbers, **headline.numbers}
-        for name, quantity in self.report.numbers.items():
-            try:
-                with under(f"report.numbers.{name}"):
-                    numbers[name] = self._found(quantity.found_in)
-            except ValueError:
-                if not self.roster.is_changed:  # or nothing quotes it
-                    raise
-        name_of = Labels(self.report.labels).text
-        sheets = [
-            replace(
-                one,
-                header=list(map(name_of, one.header)),
-                rows=[list(map(name_of, row)) for row in one.rows],
-            )
-            for one in headline.headline
-        ]
-        return Presentation([], shown.findings, sheets, tables.sheets, numbers)
 
-    def _found(self, find: Callable[[Results], Found]) -> Found:
-        """Look among all rows; or, if added estimators make that ambiguous, the config's own."""
+    numbers = {**tables.numbers, **shown.numbers, **headline.numbers}
+    for name, quantity in report.numbers.items():
         try:
-            return find(self.results)
+            with under(f"report.numbers.{name}"):
+                numbers[name] = _found(quantity.found_in, results)
         except ValueError:
-            if self.roster.added:
-                is_added = self.results.table["label"].isin(self.roster.added)
-                with suppress(ValueError):
-                    return find(self.results.only(~is_added))
-            raise
+            if not results.is_changed:  # or else nothing quotes it
+                raise
 
-    def _prose(self, key: str, text: str) -> str:
-        with under(f"report.{key}"):
-            return "" if self.roster.is_changed else filled(text, self._generated.numbers)
+    labels = Labels(report.labels)
+    return Presentation(
+        [*shown.charts, *tables.charts],
+        [*shown.findings, *tables.findings],
+        [_relabelled(sheet, labels) for sheet in headline.headline],
+        tables.sheets,
+        numbers,
+        views,
+    )
 
-    @cached_property
-    def shown(self) -> Presentation:
-        answer = self._prose("answer", self.report.answer)
-        findings = [*([answer] if answer else self._generated.findings), *self.roster.left_out]
-        charts = [self.chart(name) for name in self._makers]
-        return replace(self._generated, charts=charts, findings=findings)
 
-    def for_the_index(self) -> dict[str, Any]:
-        report = self.report
-        with under("report"):
-            for name in filter(None, [*report.figures, *(report.leading or ()), report.opening]):
-                if name not in self._makers:
-                    raise ValueError(
-                        f"unknown figure {name!r}: {checks.suggestion(name, self._makers)}"
-                    )
-        advice = [{key: self._prose("advice", text) for key, text in row} for row in report.advice]
-        entries = {
-            "answer": self._prose("answer", report.answer),
-            "advice": [] if self.roster.is_changed else advice,
-            "opening": report.opening,
-            "leading": report.leading,
-        }
-        return {key: value for key, value in entries.items() if value}
+def presented(study: Study, results: Results, draft: Presentation) -> Presentation:
+    """Return everything as the study's files have it."""
+    answer = _prose("answer", report_of(study).answer, results, draft)
+    findings = [answer] if answer else draft.findings
+    charts = [chart_of(name, study, results, draft) for name in draft.views]
+    return replace(draft, charts=charts, findings=[*findings, *results.left_out])
 
-    @np.errstate(all="ignore")
-    def chart(
-        self,
-        name: str,
-        pairs: Sequence[str] | None = None,
-        estimators: Sequence[str] | None = None,
-        where: Mapping[str, Any] | None = None,
-    ) -> Chart:
-        """Return a chart as the config has it, but for what is chosen here."""
-        name = checks.choice("figure", name, self._makers)
-        keys = self.report.figures.get(name, FigureKeys())
-        is_own = pairs is None and estimators is None and not where
-        if estimators is None and keys.estimators:
-            estimators = [*keys.estimators, *self.roster.added]
-        if pairs is None and not where:
-            pairs, where = keys.pairs, keys.where
-        with under(f"report.figures.{name}" if is_own else name):
-            part, maker = selected(self.results, pairs, estimators, where), self._makers[name]
-            shown = maker(part) if part.is_subset else next(s for m, s in self._whole if m is maker)
-            charts = [chart for chart in shown.charts if chart.name == name and chart.panels]
-            if not charts:
-                raise ValueError(
-                    "it shows nothing of what was chosen: choose more, or another figure"
-                )
-        chart = finished(charts[0], self.results)
-        point = self._prose(f"figures.{name}.point", keys.point) if is_own else ""
+
+@np.errstate(all="ignore")
+def chart_of(
+    name: str,
+    study: Study,
+    results: Results,
+    draft: Presentation,
+    pairs: Sequence[str] | None = None,
+    estimators: Sequence[str] | None = None,
+    where: Mapping[str, Any] | None = None,
+) -> Chart:
+    """Return a chart as the config has it, but for what is chosen here."""
+    name = checks.choice("figure", name, draft.views)
+    keys = report_of(study).figures.get(name, FigureKeys())
+    is_as_configured = pairs is None and estimators is None and not where
+    if estimators is None and keys.estimators:
+        estimators = [*keys.estimators, *results.added]
+    if pairs is None and not where:
+        pairs, where = keys.pairs, keys.where
+
+    with under(f"report.figures.{name}" if is_as_configured else name):
+        part = selected(results, pairs, estimators, where)
+        shown = draft.views[name](part) if part.is_subset else draft
+        charts = [chart for chart in shown.charts if chart.name == name and chart.panels]
+        if not charts:
+            raise ValueError("it shows nothing of what was chosen: choose more, or another figure")
+    chart = finished(charts[0], results)
+    if is_as_configured:
+        point = _prose(f"figures.{name}.point", keys.point, results, draft)
         return replace(chart, point=point or chart.point)
+    return chart
+
+
+def index_entry(study: Study, results: Results, draft: Presentation) -> dict[str, Any]:
+    """Return what the report gives to the index, by way of the manifest."""
+    report = report_of(study)
+    for name in filter(None, [*report.figures, *(report.leading or ()), report.opening]):
+        if name not in draft.views:
+            cure = checks.suggestion(name, draft.views)
+            raise ValueError(f"report: unknown figure {name!r}: {cure}")
+    advice = [
+        {key: _prose("advice", text, results, draft) for key, text in row} for row in report.advice
+    ]
+    entry = {
+        "answer": _prose("answer", report.answer, results, draft),
+        "advice": [] if results.is_changed else advice,
+        "opening": report.opening,
+        "leading": report.leading,
+    }
+    return {key: value for key, value in entry.items() if value}
+
+
+def _prose(key: str, text: str, results: Results, draft: Presentation) -> str:
+    """Fill in the numbers. A bundled study's prose does not hold once its estimators change."""
+    with under(f"report.{key}"):
+        return "" if results.is_changed else filled(text, draft.numbers)
+
+
+def _found(find: Callable[[Results], Found], results: Results) -> Found:
+    """Look among all rows; or, if added estimators make that ambiguous, the config's own."""
+    try:
+        return find(results)
+    except ValueError:
+        if results.added:
+            with suppress(ValueError):
+                return find(results.only(~results.table["label"].isin(results.added)))
+        raise
+
+
+def _relabelled(sheet: Sheet, labels: Labels) -> Sheet:
+    header, *rows = ([labels.text(cell) for cell in row] for row in [sheet.header, *sheet.rows])
+    return replace(sheet, header=header, rows=rows)

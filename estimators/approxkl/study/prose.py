@@ -102,7 +102,6 @@ class Report(Keys):
     figures: dict[str, FigureKeys] = Field(default_factory=dict)
     numbers: dict[str, Quantity] = Field(default_factory=dict)
     labels: dict[str, str] = Field(default_factory=dict)
-    cited_parts: Annotated[int, whole(0, 1000)] = 0
 
     @model_validator(mode="after")
     def _names_can_be_typed(self) -> Self:

@@ -19,8 +19,10 @@ from approxkl.plot.drawing import PaperFigure
 from approxkl.plot.labels import Labels
 from approxkl.plot.snippets import captioned, figure_files
 from approxkl.plot.style import Style
-from approxkl.study.files import Destination
-from approxkl.study.presenting import Presenter
+from approxkl.study.figures.results import Results
+from approxkl.study.files import Presentation
+from approxkl.study.kind import Study
+from approxkl.study.presenting import chart_of, drafted, presented, report_of
 from approxkl.study.redrawn import write_figure
 
 
@@ -32,29 +34,45 @@ class StudyResult:
     """
 
     table: pd.DataFrame
-    _presenter: Presenter
-    _to: Destination
+    _study: Study
+    _results: Results
+    _stem: str  # the name of its folder
+    _label: str  # in LaTeX
+
+    @cached_property
+    def _draft(self) -> Presentation:
+        return drafted(self._study, self._results)
+
+    @cached_property
+    def _shown(self) -> Presentation:
+        return presented(self._study, self._results, self._draft)
+
+    @property
+    def _presenter(self) -> Any:  # MOVED
+        from types import SimpleNamespace
+
+        return SimpleNamespace(shown=self._shown, _generated=self._draft, results=self._results)
 
     @property
     def findings(self) -> Sequence[str]:
-        return self._presenter.shown.findings
+        return self._shown.findings
 
     @property
     def headline(self) -> list[str]:
         """Return the study's short tables, as text."""
-        return [str(sheet) for sheet in self._presenter.shown.headline]
+        return [str(sheet) for sheet in self._shown.headline]
 
     @property
     def numbers(self) -> dict[str, float]:
         """Return the numbers of numbers.tex by name. Each is a float whose `str` is rounded."""
-        return dict(self._presenter.shown.numbers)
+        return dict(self._shown.numbers)
 
     @cached_property
     def figures(self) -> dict[str, PaperFigure]:
         """Return every figure as the study's files have it."""
-        style, to = Style(labels=Labels(self._presenter.report.labels)), self._to
-        charts = self._presenter.shown.charts
-        return {chart.name: captioned(chart, style, to.name, to.label) for chart in charts}
+        style = Style(labels=Labels(report_of(self._study).labels))
+        charts = self._shown.charts
+        return {chart.name: captioned(chart, style, self._stem, self._label) for chart in charts}
 
     def figure(
         self,
@@ -96,10 +114,8 @@ class StudyResult:
         -------
         A matplotlib Figure, which also has a `caption` and a LaTeX `snippet`.
         """
-        chart, own = (
-            self._presenter.chart(name, pairs, estimators, where),
-            self._presenter.report.labels,
-        )
+        chart = chart_of(name, self._study, self._results, self._draft, pairs, estimators, where)
+        own = report_of(self._study).labels
         _check_used(Labels(labels or {}), chart, Labels(own))
         renamed = {key: (labels or {}).get(text, text) for key, text in own.items()}
         style = Style(
@@ -109,8 +125,8 @@ class StudyResult:
             if not re.fullmatch(r"\w[\w-]*", save_as, re.ASCII):
                 raise ValueError(f"the name {save_as!r} must be of letters, digits, _ and - only")
             chart = replace(chart, name=save_as)
-        place = self._to.name if out is None else Path(out).name
-        figure = captioned(chart, style, "" if place == ".." else place, self._to.label)
+        place = self._stem if out is None else Path(out).name
+        figure = captioned(chart, style, "" if place == ".." else place, self._label)
         if out is not None:
             write_figure(Path(out), figure_files(chart, figure, style))
         return figure

@@ -1,34 +1,30 @@
-"""`run_study`: from a config to its table, its figures and its files."""
+"""`run_study`: config → every table → figures and text from the tables alone → files."""
 
 from __future__ import annotations
 
-import json
-import math
 import os
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass, replace
-from functools import cached_property, partial
-from glob import escape
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from approxkl._core.storage import checksum
-from approxkl.catalog.probes import WIDE
-from approxkl.catalog.selection import Chosen
+from approxkl.catalog.selection import Chosen, Request, requests_of
 from approxkl.plot.labels import Labels
 from approxkl.plot.snippets import label_for
-from approxkl.simulation import jobs
-from approxkl.study import checkpoint, folder, provenance
-from approxkl.study.added import AddedEstimators, from_python
-from approxkl.study.files import Destination, files_of
+from approxkl.simulation.jobs import Row, Runner, on_threads
+from approxkl.study import checkpoint, provenance
+from approxkl.study.bundle import is_bundled
+from approxkl.study.config import Config, load
+from approxkl.study.files import files_of
+from approxkl.study.folder import prepare, publish
+from approxkl.study.kind import Study
 from approxkl.study.lineup import Lineup
-from approxkl.study.loading import Config, Loaded, load
-from approxkl.study.presenting import Presenter
+from approxkl.study.presenting import drafted, index_entry, presented, report_of
 from approxkl.study.result import StudyResult
-from approxkl.study.schema import under
+from approxkl.study.schema import as_data, under
 
 
 def run_study(
@@ -69,128 +65,92 @@ def run_study(
     >>> study.table["exact_bias"].round(2).tolist()[-2:]
     [-0.6, -0.4]
     """
-    runner = jobs.on_threads(workers)
-    plan = Plan.of(load(config), from_python(estimators, vary), None if out is None else Path(out))
-    result = plan.finish(plan.compute(runner))
-    plan.forget()
+    runner, study = on_threads(workers), load(config)
+    requests = [] if estimators is None else requests_of(estimators)
+    folder = None if out is None else Path(out)
+    lineup, _ = checked(study, requests, as_data(vary or {}), (), folder)
+    result = run(study, lineup, folder, runner)
+    if folder:
+        checkpoint.forget(folder, study.stem)
     return result
 
 
-@dataclass(frozen=True)
-class Plan:
-    """A study that has passed every check, and where it goes."""
+def checked(
+    study: Study,
+    requests: Sequence[Request],
+    vary: Mapping[str, Any],
+    modules: Sequence[ModuleType],
+    out: Path | None,
+    advance: Callable[[], object] = lambda: None,
+) -> tuple[Lineup, int]:
+    """Raise whatever can be known before any work. Return the estimators, and the parts to run."""
+    parts = 0
+    with under(study.source):
+        lineup = study.lineup(requests, vary, modules)
+        for job in study.jobs(lineup):
+            parts += job.parts
+            advance()
+    if out:
+        prepare(out, study.stem)
+    return lineup, parts
 
-    loaded: Loaded
-    added: AddedEstimators
-    lineup: Lineup
-    out: Path | None
-    parts: int
 
-    @classmethod
-    def of(
-        cls,
-        loaded: Loaded,
-        added: AddedEstimators,
-        out: Path | None,
-        checked: Callable[[], object] = lambda: None,
-    ) -> Plan:
-        """`checked` is called after each job, since a large grid takes a while."""
-        parts = 0
-        with under(loaded.source):
-            lineup = loaded.study.lineup(added)
-            for job in loaded.study.jobs(lineup):
-                parts += job.parts
-                checked()
-        if out is not None:
-            folder.prepare(out, loaded.name)
-        return cls(loaded, added, lineup, out, parts)
+def run(
+    study: Study,
+    lineup: Lineup,
+    out: Path | None,
+    runner: Runner,
+    advance: checkpoint.Advance = lambda *_: None,
+) -> StudyResult:
+    """Compute every table, present them, and write the files if there is a folder for them."""
+    about = provenance.described(study, lineup) if out else {}
+    resume_from = checkpoint.path_for(out, study, lineup, about) if out else None
+    roster = _roster(study, lineup)
 
-    @cached_property
-    def about(self) -> dict[str, Any]:
-        study = self.loaded.study
-        return {
-            **study.model_dump(include={"title", "question", "order", "seed"}),
-            "config": _spelled(study.resolved()),
-            "estimators": self.added.described(),
-            **({"vary": self.added.vary} if self.added.vary else {}),
-            "inputs": {
-                name: checksum(path.read_bytes()) for name, path in study.data_files().items()
-            },
-            "versions": provenance.versions(),
-        }
-
-    @cached_property
-    def checkpoint(self) -> Path | None:
-        if self.out is None or self.added.modules is None or not self.loaded.study.can_resume:
-            return None
-        sources = [
-            checksum(Path(module.__file__ or "").read_bytes()) for module in self.added.modules
-        ]
-        # A function may also read data of its own, which shows in its values.
-        sources += [
-            checksum(one.values(WIDE if one.per_batch else WIDE.map(np.ravel)).tobytes())
-            for one in self.lineup.estimators.values()
-            if one.reads == "log-probs" and not one.is_random
-        ]
-        # Mending the prose must not cost the draws.
-        about = self.about | {"config": self.about["config"] | {"report": None}}
-        identity = json.dumps([about, provenance.source_checksum(), sources]).encode()
-        return folder.workspace(self.out) / f"{self.loaded.name}.{checksum(identity)}.npz"
-
-    def compute(
-        self, runner: jobs.Runner, advance: Callable[[int, bool], object] = lambda *_: None
-    ) -> pd.DataFrame:
-        """Return the table. `advance` is told of parts done, and whether they were resumed."""
-        done = checkpoint.restore(self.checkpoint)
-        advance(done.all_parts, True)
-        with under(self.loaded.source):
-            work = self.loaded.study.jobs(self.lineup)
-            rows = checkpoint.run_all(
-                work, runner, done, self.checkpoint, lambda: advance(1, False)
-            )
-        table = pd.DataFrame(rows)
-        swept = [axis.column for grid in self.loaded.study.grids for axis in grid.axes]
-        first = [name for name in dict.fromkeys(["pair", "parameter", *swept]) if name in table]
-        order = first + [name for name in table if name not in (*first, *self.lineup.varied)]
-        if self.lineup.varied:  # an estimator's parameters stand beside its name
-            at = order.index("estimator") + 1
-            order[at:at] = self.lineup.varied
-        return table[order]
-
-    @np.errstate(all="ignore")
-    def finish(self, table: pd.DataFrame) -> StudyResult:
-        study, name = self.loaded.study, self.loaded.name
-        is_changed = self.loaded.is_bundled and bool(self.added.requests or self.added.vary)
-        roster = replace(study.roster(self.lineup), is_changed=is_changed)
+    with under(study.source):
+        rows = checkpoint.run_all(study.jobs(lineup), runner, resume_from, advance)
+    table = _table(rows, study, lineup)
+    with np.errstate(all="ignore"):
         results = study.results(table, roster)
-        sides = {s: one for s, one in study.side_tables(results, self.lineup).items() if len(one)}
-        presenter = Presenter(study, results.with_side_tables(sides), roster)
-        with under(self.loaded.source):
-            shown, about = presenter.shown, presenter.for_the_index()
-            labels = Labels(presenter.report.labels)
-        destination = partial(Destination, name, cited_parts=presenter.report.cited_parts)
+        sides = {stem: one for stem, one in study.side_tables(results, lineup).items() if len(one)}
+    results = results.with_side_tables(sides)
 
-        def files_for(label: str) -> dict[str, bytes]:
-            manifest = {**self.about, "roster": asdict(roster), **about}
-            config = {"config.toml": self.loaded.text} if self.loaded.text else {}
-            tables = {"table": table, **sides}
-            return files_of(destination(label), tables, shown, manifest, labels, config)
+    with under(study.source):
+        draft = drafted(study, results)
+        shown = presented(study, results, draft)
+        about |= {"roster": roster, **index_entry(study, results, draft)}
+        labels = Labels(report_of(study).labels)
 
-        label = label_for(name) if self.out is None else folder.publish(self.out, name, files_for)
-        return StudyResult(table, presenter, destination(label))
+    def files_for(label: str) -> dict[str, bytes]:
+        config = {"config.toml": study.config_text} if study.config_text else {}
+        return files_of(
+            (study.stem, label), {"table": table, **sides}, shown, about, labels, config
+        )
 
-    def forget(self) -> None:
-        """Delete this study's checkpoints, once there is nothing left to resume."""
-        if self.out is not None:
-            for path in folder.workspace(self.out).glob(
-                f"{escape(self.loaded.name)}.{'?' * 64}.npz"
-            ):
-                path.unlink(missing_ok=True)
+    label = publish(out, study.stem, files_for) if out else label_for(study.stem)
+    result = StudyResult(table, study, results, study.stem, label)
+    vars(result).update(_draft=draft, _shown=shown)  # so that they are not made a second time
+    return result
 
 
-def _spelled(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _spelled(one) for key, one in value.items()}
-    if isinstance(value, list):
-        return [_spelled(one) for one in value]
-    return "-inf" if value == -math.inf else value
+def _roster(study: Study, lineup: Lineup) -> dict[str, Any]:
+    """Return what views must know of the estimators, as data that a manifest can hold."""
+    is_ours = study.config_file is not None and is_bundled(study.config_file)
+    return {
+        "varied": lineup.varied,
+        "added": lineup.added,
+        "left_out": lineup.left_out,
+        "baseline": study.baseline_of(lineup),
+        "is_changed": is_ours and bool(lineup.requests or lineup.vary),
+    }
+
+
+def _table(rows: list[Row], study: Study, lineup: Lineup) -> pd.DataFrame:
+    """Put the columns that name a pair first, and an estimator's parameters beside its name."""
+    table = pd.DataFrame(rows)
+    first = [name for name in ["pair", "parameter", *study.swept_columns] if name in table]
+    order = [name for name in dict.fromkeys([*first, *table]) if name not in lineup.varied]
+    if lineup.varied:
+        at = order.index("estimator") + 1
+        order[at:at] = lineup.varied
+    return table[order]

@@ -1,38 +1,12 @@
-"""What was stored opens, and imports point one way."""
+"""Imports point one way, and cost nothing until they are needed."""
 
 import ast
 import graphlib
-import json
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
-import pandas as pd
-import pytest
-from conftest import ROOT
-
 import approxkl as akl
-
-
-def test_a_stored_config_and_result_folder_open_whole(tmp_path):
-    out = shutil.copytree(ROOT / "tests/stored/results", tmp_path / "results")
-    manifest, table = (
-        json.loads((out / "first/manifest.json").read_bytes()),
-        pd.read_csv(out / "first/table.csv"),
-    )
-    akl.run_study(manifest["config"], out=out)
-    assert (out / "README.md").read_text("utf-8").count("## Stored in version 1") == 2
-    again = akl.run_study(ROOT / "tests/stored/first.toml", out=out).table
-    for column in ("true_kl", "exact_bias", "exact_std"):
-        assert again[column].tolist() == pytest.approx(table[column].tolist())
-
-
-def test_a_stored_grid_opens_and_so_does_its_manifest(tmp_path):
-    table = akl.run_study(ROOT / "tests/stored/grid.toml", out=tmp_path).table
-    assert table["true_kl"].unique().tolist() == pytest.approx([0.5, 2])
-    config = json.loads((tmp_path / "grid/manifest.json").read_bytes())["config"]
-    pd.testing.assert_frame_equal(akl.run_study(config).table, table)
 
 
 def test_importing_and_help_load_nothing_heavy():
@@ -82,3 +56,8 @@ def test_imports_point_one_way():
         for name, others in graph.items()
     }
     graphlib.TopologicalSorter(modules).prepare()  # raises on a cycle
+
+
+def test_no_module_has_the_name_of_an_exported_function():
+    package = Path(akl.__file__).parent
+    assert not {path.stem for path in package.rglob("*")} & set(akl.__all__)

@@ -6,24 +6,18 @@ import io
 import json
 import os
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from approxkl._core.rounding import short
 from approxkl._core.storage import checksum
 from approxkl._core.text import listed, open_text
 from approxkl.plot.snippets import label_for
-from approxkl.study.added import AddedEstimators
-from approxkl.study.figures.results import Results
-from approxkl.study.files import FORMAT_VERSION, MANIFEST, Destination
-from approxkl.study.kind import Study
-from approxkl.study.kinds.moments.draws import HISTOGRAMS
-from approxkl.study.lineup import Roster
-from approxkl.study.loading import load
-from approxkl.study.presenting import Presenter
+from approxkl.study.config import load
+from approxkl.study.files import FORMAT_VERSION, MANIFEST
+from approxkl.study.migrations import migrated_folder
 from approxkl.study.result import StudyResult
 from approxkl.study.schema import under
 from approxkl.tables.escaping import guarded
@@ -59,32 +53,28 @@ def read_study(folder: str | os.PathLike[str]) -> StudyResult:
     path = Path(folder)
     with under(str(path)):
         manifest = _manifest(path)
-        study = load(manifest["config"]).study
+        study = load(manifest["config"])
         names = {grid.pair for grid in study.grids} | set(manifest.get("estimators", ()))
         names |= set(manifest.get("roster", {}).get("varied", ()))
-        stems = [f[:-4] for f in manifest["files"] if f.startswith("table-") and f.endswith(".csv")]
-        table, *sides = (_table(path, f"{s}.csv", manifest, names) for s in ("table", *stems))
-        if "roster" in manifest:
-            roster = Roster(**manifest["roster"])
-            results = study.results(table, roster).with_side_tables(
-                dict(zip(stems, sides, strict=True))
-            )
-        else:
-            table, roster, results = _migrated(path, manifest, study, table)
+        read = partial(_table, path, manifest, names)
+        table = read("table.csv")
+        sides = {
+            file.removesuffix(".csv"): read(file)
+            for file in manifest["files"]
+            if file.startswith("table-") and file.endswith(".csv")
+        }
+        table, results = migrated_folder(study, manifest, table, sides, read)
     name = path.resolve().name
-    to = Destination(name, label_for(manifest.get("label", name)))
-    return StudyResult(table, Presenter(study, results, roster), to)
+    return StudyResult(table, study, results, name, label_for(manifest.get("label", name)))
 
 
 def _manifest(path: Path) -> dict[str, Any]:
     if not (path / MANIFEST).is_file():
-        within = sorted(str(one.parent) for one in path.glob(f"*/{MANIFEST}"))
         if not path.is_dir():
             raise ValueError("there is no such folder")
-        raise ValueError(
-            f"it has no {MANIFEST}: name one study's folder"
-            + f", such as {listed(within, 3)}" * bool(within)
-        )
+        within = sorted(str(one.parent) for one in path.glob(f"*/{MANIFEST}"))
+        example = f", such as {listed(within, 3)}" if within else ""
+        raise ValueError(f"it has no {MANIFEST}: name one study's folder{example}")
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
     except ValueError as error:
@@ -104,7 +94,7 @@ def _manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
-def _table(path: Path, file: str, manifest: Mapping[str, Any], names: set[str]) -> pd.DataFrame:
+def _table(path: Path, manifest: Mapping[str, Any], names: set[str], file: str) -> pd.DataFrame:
     """Read a table, if only its encoding or its line ends have changed since the run."""
     cure = "restore it, or run the study again"
     if Path(file).name != file or not (path / file).is_file():
@@ -123,46 +113,10 @@ def _table(path: Path, file: str, manifest: Mapping[str, Any], names: set[str]) 
     table = table.assign(**{name: texts[name].map(float) for name in table.select_dtypes(float)})
 
     def unguarded(cell: Any) -> Any:
-        return (
-            cell[1:]
-            if isinstance(cell, str) and cell not in names and guarded(cell[1:]) == cell
-            else cell
-        )
+        """Undo the quote that keeps a spreadsheet from taking text for a formula."""
+        if isinstance(cell, str) and cell not in names and guarded(cell[1:]) == cell:
+            return cell[1:]
+        return cell
 
     table = table.rename(columns=unguarded)
     return table.assign(**{name: table[name].map(unguarded) for name in table.filter(list(_TEXT))})
-
-
-@np.errstate(all="ignore")
-def _migrated(
-    path: Path, manifest: Mapping[str, Any], study: Study, table: pd.DataFrame
-) -> tuple[pd.DataFrame, Roster, Results]:
-    """Open a folder that has no side tables. All but the histograms are exact, and so remade."""
-    for grid in study.grids:
-        # A result once overwrote a swept key of its own name, such as `std`.
-        is_here = (table["pair"] == grid.pair) & (table["estimator"] != "product")
-        for axis in (axis for axis in grid.axes if axis.column.startswith("sweep.")):
-            table.loc[is_here, axis.column] = np.repeat(
-                axis.values, is_here.sum() // len(axis.values)
-            )
-            table.loc[table["pair"] == grid.pair, "parameter"] = axis.column
-            table[axis.column] = table[axis.column].ffill().where(table["parameter"] == axis.column)
-    lineup, added = study.lineup(AddedEstimators()), list(manifest.get("estimators", ()))
-    baseline = manifest["config"].get("baseline")
-    roster = Roster(added=added, baseline=baseline or study.roster(lineup).baseline)
-    results = study.results(table, roster)
-    sides = dict(study.side_tables(results, lineup))
-    if "values.csv" in manifest["files"]:
-        sides[HISTOGRAMS] = _histograms(_table(path, "values.csv", manifest, set()), results)
-    return table, roster, results.with_side_tables(sides)
-
-
-def _histograms(drawn: pd.DataFrame, results: Results) -> pd.DataFrame:
-    """Recover the bins from the figure's own CSV, whose panels are named by pair and KL."""
-    pieces, bins = {}, drawn.dropna(subset="measured")
-    for facet in results.points():
-        pair, kl = facet.rows[["pair", "true_kl"]].iloc[0]
-        if len(rows := bins[bins["panel"] == (title := f"{pair}, KL {short(kl, 2)}")]):
-            rows = rows.rename(columns={"series": "estimator", "x": "value", "measured": "share"})
-            pieces[title] = rows[["estimator", "value", "share"]].assign(pair=pair, **facet.place)
-    return pd.concat(pieces.values()) if pieces else pd.DataFrame()
