@@ -18,7 +18,7 @@ from approxkl.study import added, loading, running
 from approxkl.study.figures.results import Results
 from approxkl.study.grids import Grid
 from approxkl.study.kinds.moments.scoreboard import scored
-from approxkl.study.sweeps import RESULT_COLUMNS
+from approxkl.study.pairs import RESULT_COLUMNS
 
 NORMAL = {"family": "normal"}
 TOKENS = {
@@ -171,7 +171,7 @@ def test_a_python_config_takes_arrays_and_objects(tmp_path):
         {"q": {"family": "categorical", "logits": np.zeros(2, np.float32)}, "p": stats.poisson(1)},
         {"q": stats.dirichlet([2, 2, 2]), "p": stats.dirichlet([2, 2, 2]), "true_kl": 0},
     ]
-    config = {"samples": np.int64(10), "estimators": "k1", "pairs": pairs}
+    config = {"samples": np.int64(10), "estimators": "k1", "figures": "bias", "pairs": pairs}
     expected = [
         math.log(2) - 0.5,
         0,
@@ -250,13 +250,14 @@ def test_every_kind_sweeps_a_function_and_a_built_in_alike(kind, tmp_path):
     keys, column = KINDS[kind]
     config = keys | {"kind": kind, "estimators": [{"name": "capped", "cap": [1.1, 4]}]}
     mine = {"cap": cap, "batched": akl.per_batch(lambda a, b: (a - b).mean(axis=-1))}
-    result = akl.run_study(config, estimators=mine, vary={"cap.c": [1.1, 4]}, out=tmp_path)
+    result = akl.run_study(config, estimators=mine, vary={"cap.c": [1.1, 4]})
     table = result.table.dropna(subset=column)
     ours, theirs = (table[table[name].notna()] for name in ("capped.cap", "cap.c"))
     assert ours["capped.cap"].tolist() == theirs["cap.c"].tolist() and ours[column].nunique() > 1
     if kind != "grpo":  # there each penalty has its own draws
         assert theirs[column].tolist() == approx(ours[column].tolist(), abs=1e-8)
-    drawn = pd.read_csv(tmp_path / "study/vary-cap-c.csv")
+    result.figure("vary-cap-c", out=tmp_path)
+    drawn = pd.read_csv(tmp_path / "vary-cap-c.csv")
     assert (
         set(drawn.x) == {1.1, 4}
         and set(drawn.x_label) == {"cap's c"}

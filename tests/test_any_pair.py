@@ -1,5 +1,6 @@
 """Other libraries' distributions, and users' own. Oracles: mpmath quadrature, and formulas."""
 
+import functools
 import math
 import warnings
 
@@ -11,7 +12,7 @@ from pytest import approx
 from scipy import special, stats
 
 import approxkl as akl
-from approxkl.distributions.mixture import Mixture
+from approxkl.distributions.adapters import Mixture
 
 INF = math.inf
 FORMULAS = {"k1": lambda d: -d, "k2": lambda d: d * d / 2, "k3": lambda d: mp.expm1(d) - d}
@@ -23,9 +24,9 @@ def normal(mean, std):
 
 
 def student(df):
-    return lambda x: (
-        -(df + 1) / 2 * mp.log1p(x * x / df) - mp.log(mp.sqrt(df) * mp.beta(0.5, df / 2))
-    )
+    with mp.workdps(40):
+        level = -mp.log(mp.sqrt(df) * mp.beta(0.5, df / 2))
+    return lambda x: level - (df + 1) / 2 * mp.log1p(x * x / df)
 
 
 def laplace(mean, scale):
@@ -33,7 +34,9 @@ def laplace(mean, scale):
 
 
 def beta(a, b):
-    return lambda x: (a - 1) * mp.log(x) + (b - 1) * mp.log1p(-x) - mp.log(mp.beta(a, b))
+    with mp.workdps(40):
+        level = -mp.log(mp.beta(a, b))
+    return lambda x: level + (a - 1) * mp.log(x) + (b - 1) * mp.log1p(-x)
 
 
 def beta_kl(a, b, c, d):
@@ -67,10 +70,15 @@ LINE = [-1e9, -1e4, -100, -10, -3, 0, 0.5, 3, 10, 100, 1e4, 1e9]
 )
 @mp.workdps(30)
 def test_moments_match_mpmath(q, p, logq, logp, cuts, infinite):
+    @functools.cache  # every integral has the same nodes
+    def at(x):
+        logprob = logq(x)
+        return mp.exp(logprob), logp(x) - logprob
+
     for name, formula in FORMULAS.items():
 
         def moment(order, formula=formula):
-            return mp.quad(lambda x: mp.exp(logq(x)) * formula(logp(x) - logq(x)) ** order, cuts)
+            return mp.quad(lambda x: at(x)[0] * formula(at(x)[1]) ** order, cuts)
 
         found, mean = akl.exact_moments(q, p, name), moment(1)
         variance = INF if name in infinite else float(moment(2) - mean**2)

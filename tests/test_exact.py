@@ -1,5 +1,6 @@
 """Closed forms. Oracles: tests/reference, mpmath quadrature and enumeration, and scipy.stats."""
 
+import functools
 import itertools
 import math
 import pickle
@@ -29,6 +30,7 @@ def assert_moments(q, p, expectation, sampler=None):
     """Compare with `expectation(f)`, the mean of f(log r) in 50 digits."""
     with mp.workdps(50):
         for name, formula in FORMULAS.items():
+            formula = functools.cache(formula)
             mean = expectation(formula)
             variance = expectation(lambda d, f=formula, mean=mean: (f(d) - mean) ** 2)
             found = akl.exact_moments(q, p, name, sampler=sampler)
@@ -56,10 +58,15 @@ def test_close_normals_keep_their_digits(shift, stretch, sampler):
     q, p = Normal(3, 2), Normal(3 + shift, 2 + stretch)
     source = sampler or q
 
+    @functools.cache  # every integral has the same nodes
+    def at(z):
+        x = source.mean + source.std * z
+        return mp.npdf(z), mp.log(mp.npdf(x, p.mean, p.std) / mp.npdf(x, q.mean, q.std))
+
     def expectation(f):
         def integrand(z):
-            x = source.mean + source.std * z
-            return mp.npdf(z) * f(mp.log(mp.npdf(x, p.mean, p.std) / mp.npdf(x, q.mean, q.std)))
+            density, log_ratio = at(z)
+            return density * f(log_ratio)
 
         return mp.quad(integrand, [-25, -5, 0, 5, 25], maxdegree=5)
 
@@ -75,9 +82,10 @@ def test_close_multivariate_normals_keep_their_digits(step, stale):
     source = MultivariateNormal([1.1, 1.8], [[1.5, 0.2], [0.2, 1.1]]) if stale else q
     nodes, weights = np.polynomial.hermite_e.hermegauss(24)
 
-    def log_density(side, x):
-        gap, matrix = x - mp.matrix(side.mean), mp.matrix(side.cov.tolist())
-        return -(gap.T * matrix**-1 * gap)[0] / 2 - mp.log(mp.det(matrix)) / 2
+    def log_densities(side, points):
+        mean, matrix = mp.matrix(side.mean), mp.matrix(side.cov.tolist())
+        precision, level = matrix**-1, -mp.log(mp.det(matrix)) / 2
+        return np.array([level - ((x - mean).T * precision * (x - mean))[0] / 2 for x in points])
 
     with mp.workdps(50):
         factor = mp.cholesky(mp.matrix(source.cov.tolist()))
@@ -85,7 +93,7 @@ def test_close_multivariate_normals_keep_their_digits(step, stale):
             mp.matrix(source.mean) + factor * mp.matrix(z)
             for z in itertools.product(nodes, repeat=2)
         ]
-        log_ratios = [log_density(p, x) - log_density(q, x) for x in points]
+        log_ratios = log_densities(p, points) - log_densities(q, points)
     chances = np.outer(weights, weights).ravel() / (2 * math.pi)
     assert_moments(q, p, lambda f: mp.fdot(chances, map(f, log_ratios)), source if stale else None)
 

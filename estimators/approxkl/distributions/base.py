@@ -1,10 +1,13 @@
-"""What a family provides: a `Distribution` for users, and a `Pair` for everything measured."""
+"""What a family provides: a `Distribution` for users, and a `Pair` for everything measured.
+
+A distribution needs only `sample` and `logprob`. A pair holds q, p and a sampler. It draws
+log-ratios for the simulations, and gives the truth that they are judged by: the KL, and each
+estimator's moments, from a closed form if it has one and otherwise by a sum or a quadrature.
+"""
 
 import hashlib
 import math
-import warnings
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, NoReturn, Self, TypeAlias
 
@@ -16,20 +19,13 @@ from approxkl.catalog.estimator import Draws, Estimator
 
 Seed: TypeAlias = int | np.random.Generator | np.random.SeedSequence | None
 Shape: TypeAlias = int | tuple[int, ...]
+Interval: TypeAlias = tuple[float, float]
+
+WHOLE_LINE = (-math.inf, math.inf)
 
 
 class ExactnessWarning(UserWarning):
     """An exact value could not be had, or is not what was expected."""
-
-
-class Summary(NamedTuple):
-    mean: float
-    variance: float
-    prob_negative: float
-
-
-UNKNOWN = Summary(math.nan, math.nan, math.nan)
-RATIO = Estimator("r − 1", lambda draws: np.expm1(draws.log_ratio), closed_form="ratio")
 
 
 class Space(NamedTuple):
@@ -39,107 +35,16 @@ class Space(NamedTuple):
     is_discrete: bool
 
 
-@dataclass(frozen=True)
-class Outline:
+class Outline(NamedTuple):
     """Where a distribution over single numbers has its mass, which a quadrature must know."""
 
     landmarks: Floats  # sorted points spread through that mass
-    supports: tuple[tuple[float, float], ...] = ((-math.inf, math.inf),)  # it has none elsewhere
+    supports: tuple[Interval, ...] = (WHOLE_LINE,)  # it has none elsewhere
     is_complete: bool = False  # whether the landmarks are all of its outcomes
-
-
-class Pair(ABC):
-    """The log-ratio of p to q, on the draws of a sampler: q itself, unless one is given."""
-
-    q: "Distribution"
-    p: "Distribution"
-    sampler: "Distribution"
-    width: int = 1  # the random numbers that one draw takes
-    token_estimators: tuple[str, ...] = ()  # the names in `Draws.token_sums`
-
-    @property
-    @abstractmethod
-    def kl(self) -> float:
-        """Return KL(q‖p), whatever the sampler, or NaN if it is unknown."""
-
-    @property
-    def mass_outside(self) -> float:
-        """Return what p gives to outcomes that q never draws, or NaN if that is not known."""
-        return math.nan
-
-    @property
-    def obstacle(self) -> str:
-        """Say why no exact moments can be had, if none can."""
-        return ""
-
-    def closed_form(self, name: str) -> Summary | None:
-        """Summarise the estimator of this name, or r − 1 for "ratio", if there is a formula."""
-        return None
-
-    def integrate(self, estimator: Estimator) -> Summary | None:
-        """Summarise any per-draw estimator by a sum or a quadrature, if the outcomes allow one."""
-        return None
-
-    def summary(self, estimator: Estimator) -> Summary | None:
-        """Return what is known exactly of one draw's value, or None if nothing is."""
-        estimator = estimator.unrounded or estimator
-        if estimator.fit and estimator.fit.is_held_out:
-            return self._held_out()
-        if estimator.per_batch or estimator.is_random:
-            return None
-        if (name := estimator.closed_form) and (known := self.closed_form(name)):
-            return known
-        if estimator.reads == "tokens":
-            return None
-        if not name and not math.isnan(estimator.coefficient):
-            return self._blended(estimator.coefficient)
-        return self.integrate(estimator)
-
-    def require(self, estimator: Estimator) -> None:
-        """Refuse an estimator that cannot be computed from this pair's draws."""
-        if estimator.reads == "tokens" and estimator.closed_form not in self.token_estimators:
-            raise ValueError(f"{estimator.title} is for sequences: use a Markov pair, or drop it")
-
-    def known(self, name: str) -> Summary:
-        """Summarise "k1", "k3" or "ratio", with NaN for whatever is unknown."""
-        return self.summary(RATIO if name == "ratio" else BUILT_IN[name].build()) or UNKNOWN
-
-    def _blended(self, coefficient: float) -> Summary:
-        """Summarise (1 − λ)·k1 + λ·k3, whose two parts differ by r − 1."""
-        first, third, ratio = map(self.known, ("k1", "k3", "ratio"))
-        if coefficient == 0 or first.variance == math.inf:
-            variance = first.variance
-        elif math.inf in (third.variance, ratio.variance):
-            variance = math.inf
-        else:
-            rest = (1 - coefficient) * (first.variance - coefficient * ratio.variance)
-            variance = max(rest + coefficient * third.variance, 0.0)
-        return Summary(first.mean + (coefficient and coefficient * ratio.mean), variance, math.nan)
-
-    def _held_out(self) -> Summary:
-        """A λ that is independent of its draw adds no bias if E r = 1, and keeps r's tail."""
-        first, ratio = self.known("k1"), self.known("ratio")
-        variance = math.inf if ratio.variance == math.inf else math.nan
-        return Summary(first.mean if ratio.mean == 0 else math.nan, variance, math.nan)
-
-    @abstractmethod
-    def draw(self, rng: np.random.Generator, size: int, logprobs: bool) -> Draws:
-        """Draw in a way that does not depend on whether `logprobs` are wanted."""
-
-    def counts_pay(self, size: int) -> bool:
-        """Tell whether `count` is cheaper than this many draws."""
-        return False
-
-    def count(self, rng: np.random.Generator, size: int, batches: int) -> tuple[Draws, Floats]:
-        """Return every outcome, and how often each came up in each batch."""
-        raise NotImplementedError
 
 
 class Distribution(ABC):
     """An immutable distribution."""
-
-    _is_known_normalised = True  # a user's own may have left out its constant
-    _in_torch: Any = None  # the torch distribution that it came from, in float64
 
     @abstractmethod
     def sample(self, shape: Shape = (), *, rng: Seed = None) -> Floats:
@@ -151,7 +56,11 @@ class Distribution(ABC):
 
     # A family may stop at those two. What follows has a default, which it may improve on.
 
-    def _pair(self, p: Self, sampler: Self) -> Pair | None:
+    _support: Interval = WHOLE_LINE  # if an outcome is one number
+    _is_known_normalised = True  # a user's own may have left out its constant
+    _in_torch: Any = None  # the torch distribution that it came from, in float64
+
+    def _pair(self, p: Self, sampler: Self) -> "Pair | None":
         """Return a pair that has closed forms, for three of this family."""
         return None
 
@@ -164,18 +73,22 @@ class Distribution(ABC):
 
     def _outline(self) -> Outline:
         draws = np.sort(to_numpy(self.sample((2049,), rng=0)).astype(float))
-        return Outline(draws[np.isfinite(draws)][::32])
+        return Outline(draws[np.isfinite(draws)][::32], (self._support,))
 
     def _parameters(self) -> tuple[Array, ...]:
         """Return numbers that identify the distribution."""
         draws = self.sample((8,), rng=0)
-        return (self.logprob(draws), *([draws] if self._space else []))
+        return (self.logprob(draws), draws) if self._space else (self.logprob(draws),)
 
     @cached_property
     def _space(self) -> Space | None:
         """Return None if outcomes are not arrays of numbers."""
         draws = to_numpy(self.sample((64,), rng=0))
         return Space(draws.shape[1:], bool((draws == np.round(draws.astype(float))).all()))
+
+    @property
+    def _is_univariate(self) -> bool:
+        return self._space is not None and not self._space.shape
 
     def _size(self) -> str:
         """Describe what two of this family must share."""
@@ -205,7 +118,8 @@ def stream_key(*distributions: Distribution) -> int:
     with np.errstate(over="ignore"):
         for distribution in distributions:
             for parameter in distribution._parameters():
-                digest.update((to_numpy(parameter).astype("<f4") + np.float32(0)).tobytes() + b"|")
+                rounded = to_numpy(parameter).astype("<f4") + np.float32(0)  # −0 becomes 0
+                digest.update(rounded.tobytes() + b"|")
     return int.from_bytes(digest.digest()[:16], "little")
 
 
@@ -221,8 +135,110 @@ def parameter_array(name: str, values: Array, axes: int) -> Floats:
     return array
 
 
-def warn_if_undefined(summary: Summary) -> Summary:
-    if math.isnan(summary.mean):
-        message = "the estimator is undefined on an outcome that is drawn, so its moments are NaN"
-        warnings.warn(message, ExactnessWarning, stacklevel=2)
-    return summary
+class Summary(NamedTuple):
+    """The exact law of one draw's value, in brief. NaN is unknown, and inf diverges."""
+
+    mean: float
+    variance: float
+    prob_negative: float
+
+
+UNKNOWN = Summary(math.nan, math.nan, math.nan)
+_RATIO = Estimator("r − 1", lambda draws: np.expm1(draws.log_ratio), closed_form="ratio")
+
+
+def named(name: str) -> Estimator:
+    """Return a built-in estimator, or for "ratio" the control variate r − 1."""
+    return _RATIO if name == "ratio" else BUILT_IN[name].build()
+
+
+class Pair(ABC):
+    """The log-ratio of p to q, on the draws of a sampler: q itself, unless one is given."""
+
+    width: int = 1  # the random numbers that one draw takes
+    token_estimators: tuple[str, ...] = ()  # the names in `Draws.token_sums`
+
+    def __init__(self, q: Distribution, p: Distribution, sampler: Distribution) -> None:
+        self.q, self.p, self.sampler = q, p, sampler
+        self._closed_forms: dict[str, Summary | None] = {}  # one may take seconds
+
+    # A family may assign these three at once, or work them out when asked.
+
+    @cached_property
+    def kl(self) -> float:
+        """KL(q‖p), whatever the sampler, or NaN if it is unknown."""
+        return math.nan
+
+    @cached_property
+    def mass_outside(self) -> float:
+        """What p gives to outcomes that q never draws, or NaN if that is unknown."""
+        return math.nan
+
+    @cached_property
+    def obstacle(self) -> str:
+        """Why no exact moments can be had, if none can."""
+        return ""
+
+    @abstractmethod
+    def draw(self, rng: np.random.Generator, size: int, logprobs: bool) -> Draws:
+        """Draw in a way that does not depend on whether `logprobs` are wanted."""
+
+    def counts_pay(self, size: int) -> bool:
+        """Tell whether `count` is cheaper than this many draws."""
+        return False
+
+    def count(self, rng: np.random.Generator, size: int, batches: int) -> tuple[Draws, Floats]:
+        """Return every outcome, and how often each came up in each batch."""
+        raise NotImplementedError
+
+    def closed_form(self, name: str) -> Summary | None:
+        """Summarise the estimator of this name, or r − 1 for "ratio", if there is a formula."""
+        return None
+
+    def integrate(self, estimator: Estimator) -> Summary | None:
+        """Summarise any per-draw estimator by a sum or a quadrature, if the outcomes allow one."""
+        return None
+
+    # A family provides those. What follows is built on them.
+
+    def require(self, estimator: Estimator) -> None:
+        """Refuse an estimator that cannot be computed from this pair's draws."""
+        if estimator.reads == "tokens" and estimator.closed_form not in self.token_estimators:
+            raise ValueError(f"{estimator.title} is for sequences: use a Markov pair, or drop it")
+
+    def summary(self, estimator: Estimator) -> Summary | None:
+        """Return what is known exactly of one draw's value, or None if nothing is."""
+        estimator = estimator.unrounded or estimator
+        if estimator.fit and estimator.fit.is_held_out:
+            return self._held_out()
+        if estimator.per_batch or estimator.is_random:
+            return None
+        name = estimator.closed_form
+        if name and name not in self._closed_forms:
+            self._closed_forms[name] = self.closed_form(name)
+        if self._closed_forms.get(name) or estimator.reads == "tokens":
+            return self._closed_forms.get(name)
+        if not name and not math.isnan(estimator.coefficient):
+            return self._control_variate(estimator.coefficient)
+        return self.integrate(estimator)
+
+    def known(self, name: str) -> Summary:
+        """Summarise "k1", "k3" or "ratio", with NaN for whatever is unknown."""
+        return self.summary(named(name)) or UNKNOWN
+
+    def _control_variate(self, coefficient: float) -> Summary:
+        """Summarise (1 − λ)·k1 + λ·k3, whose two parts differ by r − 1."""
+        k1, k3, ratio = map(self.known, ("k1", "k3", "ratio"))
+        if coefficient == 0:
+            return Summary(k1.mean, k1.variance, math.nan)
+        variance = math.inf
+        if math.inf not in (k1.variance, k3.variance, ratio.variance):
+            rest = (1 - coefficient) * (k1.variance - coefficient * ratio.variance)
+            variance = max(rest + coefficient * k3.variance, 0.0)
+        return Summary(k1.mean + coefficient * ratio.mean, variance, math.nan)
+
+    def _held_out(self) -> Summary:
+        """A λ that is independent of its draw adds no bias if E r = 1, and keeps r's tail."""
+        k1, ratio = self.known("k1"), self.known("ratio")
+        variance = math.inf if ratio.variance == math.inf else math.nan
+        return Summary(k1.mean if ratio.mean == 0 else math.nan, variance, math.nan)

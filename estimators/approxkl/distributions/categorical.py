@@ -1,9 +1,14 @@
-"""Distributions over the tokens 0 … V − 1. Everything exact is a sum over them, in log space."""
+"""Distributions over the tokens 0 … V − 1. Everything exact is a sum over them.
+
+The care is all at the two extremes. Where q and p nearly coincide, log r is taken from differences
+of what was given, before normalising rounds them away. Where a logit is masked, a probability
+underflows while r overflows, so their product is taken in log space.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+import warnings
 from functools import cached_property
 from typing import Any, Self
 
@@ -11,32 +16,26 @@ import numpy as np
 
 from approxkl._arrays import Array, Floats, to_numpy
 from approxkl._core import checks
-from approxkl.catalog.estimator import Draws, Estimator
-from approxkl.catalog.growth import log_values
+from approxkl.catalog.estimator import Draws, Estimator, log_values
 from approxkl.distributions.base import (
     Distribution,
+    ExactnessWarning,
     Outline,
     Pair,
     Seed,
     Shape,
     Space,
     Summary,
+    named,
     parameter_array,
-    warn_if_undefined,
 )
-from approxkl.estimators import k1_of, k2_of, k3_of
+from approxkl.estimators import k3_of
 
 MAX_VOCABULARY = 1_000_000
 _EPS = float(np.finfo(float).eps)
 # Huge logits, as from a mask or a tiny temperature, are exact: they are not rounded small ones.
 _LARGEST_OFFSET = 1e4  # between the two sides' logits; beyond it their difference loses digits
 _LARGEST_TIE = 1e-10
-_VALUES: dict[str, Callable[[Floats], Floats]] = {
-    "k1": k1_of,
-    "k2": k2_of,
-    "k3": k3_of,
-    "ratio": np.expm1,
-}
 
 
 class Categorical(Distribution):
@@ -63,37 +62,26 @@ class Categorical(Distribution):
     _from_logits: bool
     _space = Space((), is_discrete=True)
 
+    @np.errstate(all="ignore")
     def __init__(self, probs: Array = None, *, logits: Array = None) -> None:
-        if (probs is None) == (logits is None):
-            raise ValueError("give either probs or logits")
-        from_logits = probs is None
-        given = (
-            parameter_array("logits", logits, 1)
-            if from_logits
-            else parameter_array("probs", probs, 1)
-        )
+        name, given = probs_or_logits(probs, logits, axes=1)
         checks.count("the number of outcomes", given.size, most=MAX_VOCABULARY)
-        with np.errstate(all="ignore"):
-            if from_logits:
-                if not math.isfinite(given.max()):
-                    raise ValueError(
-                        "logits must be finite or -inf, and at least one must be finite"
-                    )
-                logprobs = log_softmax(given)
-                probs = np.exp(logprobs)
-            else:
-                if not (given >= 0).all():
-                    raise ValueError(
-                        f"probs must be 0 or more, but one is {given[~(given >= 0)][0]}"
-                    )
-                if not abs(given.sum() - 1) <= 1.000001e-4:
-                    raise ValueError(
-                        f"probs sum to {given.sum():.6g}, not 1: divide them by their sum, or "
-                        "give logits"
-                    )
-                probs = given / given.sum()
-                logprobs = np.log(probs)
-        self._freeze(probs=probs, logprobs=logprobs, _given=given, _from_logits=from_logits)
+        if name == "logits":
+            if not math.isfinite(given.max()):
+                raise ValueError("logits must be finite or -inf, and at least one must be finite")
+            logprobs = log_softmax(given)
+            probs = np.exp(logprobs)
+        else:
+            if not (given >= 0).all():
+                raise ValueError(f"probs must be 0 or more, but one is {given[~(given >= 0)][0]}")
+            if not abs(given.sum() - 1) <= 1.000001e-4:
+                raise ValueError(
+                    f"probs sum to {given.sum():.6g}, not 1: divide them by their sum, or give "
+                    "logits"
+                )
+            probs = given / given.sum()
+            logprobs = np.log(probs)
+        self._freeze(probs=probs, logprobs=logprobs, _given=given, _from_logits=name == "logits")
 
     def sample(self, shape: Shape = (), *, rng: Seed = None) -> Floats:
         return self._cumulative.searchsorted(np.random.default_rng(rng).random(shape), side="right")
@@ -145,10 +133,9 @@ class Categorical(Distribution):
 
     def _logprob_anywhere(self, x: Array) -> Floats:
         x = to_numpy(x)
-        is_token = (x >= 0) & (x < self.probs.size) & (x == np.round(x))
-        return np.where(
-            is_token, self.logprobs[np.where(is_token, x, 0).astype(np.intp)], -math.inf
-        )
+        is_token = _is_token(x, self.probs.size)
+        tokens = np.where(is_token, x, 0).astype(np.intp)
+        return np.where(is_token, self.logprobs[tokens], -math.inf)
 
     def _outline(self) -> Outline:
         tokens = np.flatnonzero(self.logprobs > -math.inf).astype(float)
@@ -166,13 +153,24 @@ def log_softmax(logits: Floats) -> Floats:
     return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
 
 
+def probs_or_logits(probs: Array, logits: Array, axes: int) -> tuple[str, Floats]:
+    """Return the name and the values of the one that was given."""
+    if (probs is None) == (logits is None):
+        raise ValueError("give either probs or logits")
+    name, given = ("logits", logits) if probs is None else ("probs", probs)
+    return name, parameter_array(name, given, axes)
+
+
 def as_tokens(x: Array, vocabulary: int) -> Floats:
     tokens = to_numpy(x)
-    if (
-        stray := tokens[~((tokens >= 0) & (tokens < vocabulary) & (tokens == np.round(tokens)))]
-    ).size:
-        raise ValueError(f"outcomes are whole numbers from 0 to {vocabulary - 1}, not {stray[0]}")
+    strays = tokens[~_is_token(tokens, vocabulary)]
+    if strays.size:
+        raise ValueError(f"outcomes are whole numbers from 0 to {vocabulary - 1}, not {strays[0]}")
     return tokens.astype(np.intp)
+
+
+def _is_token(x: Floats, vocabulary: int) -> Floats:
+    return np.asarray((x >= 0) & (x < vocabulary) & (x == np.round(x)))
 
 
 class CategoricalPair(Pair):
@@ -180,18 +178,17 @@ class CategoricalPair(Pair):
     p: Categorical
     sampler: Categorical
 
+    @np.errstate(all="ignore")
     def __init__(self, q: Categorical, p: Categorical, sampler: Categorical) -> None:
-        self.q, self.p, self.sampler = q, p, sampler
+        super().__init__(q, p, sampler)
         in_q = q.logprobs > -math.inf
-        self._outside = float(p.probs[~in_q].sum())
-        with np.errstate(all="ignore"):
-            self.log_ratio = _log_ratio(q, p, self.mass_outside)
-            # k3's mean, which sums non-negative terms, falls short of the KL by just that mass.
-            d = self.log_ratio[in_q]
-            k3_mean = weighted(k3_of(d), q.probs[in_q], d, p.probs[in_q]).sum()
-        self._kl = float(k3_mean) + self.mass_outside
-        self._count = int(np.count_nonzero(sampler.logprobs > -math.inf))  # of outcomes
-        self._all = Draws(self.log_ratio, (q.logprobs, p.logprobs))
+        self.mass_outside = float(p.probs[~in_q].sum())
+        self.log_ratio = _log_ratio(q, p, self.mass_outside)  # for each token
+        # k3's mean, which sums non-negative terms, falls short of the KL by just that mass.
+        d = self.log_ratio[in_q]
+        k3_mean = weighted(k3_of(d), q.probs[in_q], d, p.probs[in_q]).sum()
+        self.kl = float(k3_mean) + self.mass_outside
+        self._outcome_count = int(np.count_nonzero(sampler.logprobs > -math.inf))
 
     # Drawing token by token needs none of the next three, and each is as large as the vocabulary.
 
@@ -204,139 +201,135 @@ class CategoricalPair(Pair):
 
     @cached_property
     def outcomes(self) -> Draws:
-        return self._all.map(lambda values: values[self._drawn])
+        return self._at(self._drawn)
 
     @cached_property
     def outcome_probs(self) -> Floats:
         return np.asarray(self.sampler.probs[self._drawn])
 
-    @property
-    def kl(self) -> float:
-        return self._kl
-
-    @property
-    def mass_outside(self) -> float:
-        return self._outside
-
-    def closed_form(self, name: str) -> Summary | None:
-        if name not in _VALUES:
-            return None
-        log_ratio, root_probs = (
-            self.outcomes.log_ratio,
-            np.exp(self.sampler.logprobs[self._drawn] / 2),
-        )
-        with np.errstate(all="ignore"):
-            values = _VALUES[name](log_ratio)
-            whole, root = (
-                times_ratio(self.sampler, self.q, self.p, power)[self._drawn]
-                if name in ("k3", "ratio")
-                else None
-                for power in (1, 0.5)
-            )
-            mean = float(weighted(values, self.outcome_probs, log_ratio, whole).sum())
-            if self.sampler is self.q and name == "k1":
-                mean = self.kl  # the plain sum cancels
-            if self.sampler is self.q and name == "ratio":
-                mean = -self.mass_outside
-            scaled = weighted(values, root_probs, log_ratio, root)
-            variance = _variance(scaled, root_probs, mean)
-        is_negative = {"k1": log_ratio > 0, "ratio": log_ratio < 0}.get(name, False)
-        negative = float((self.outcome_probs * is_negative).sum())
-        return warn_if_undefined(Summary(mean, variance, min(1.0, negative)))
-
-    def integrate(self, estimator: Estimator) -> Summary:
-        return sum_over(estimator, self.outcomes, self.sampler.logprobs[self._drawn])
+    def _at(self, tokens: Floats) -> Draws:
+        return Draws(self.log_ratio[tokens], (self.q.logprobs[tokens], self.p.logprobs[tokens]))
 
     def draw(self, rng: np.random.Generator, size: int, logprobs: bool) -> Draws:
         tokens = self.sampler.sample(size, rng=rng)
-        return (self._all if logprobs else Draws(self.log_ratio)).map(lambda values: values[tokens])
+        return self._at(tokens) if logprobs else Draws(self.log_ratio[tokens])
 
     def counts_pay(self, size: int) -> bool:
-        return size >= 2 * self._count
+        return size >= 2 * self._outcome_count
 
     def count(self, rng: np.random.Generator, size: int, batches: int) -> tuple[Draws, Floats]:
         return self.outcomes, rng.multinomial(size, self.outcome_probs, size=batches)
+
+    @np.errstate(all="ignore")
+    def closed_form(self, name: str) -> Summary | None:
+        if name not in ("k1", "k2", "k3", "ratio"):
+            return None
+        values, probs = named(name).values(self.outcomes), self.outcome_probs
+
+        def times(weight: Floats, power: float) -> Floats:
+            if name in ("k1", "k2"):
+                return weighted(values, weight, self.outcomes.log_ratio)
+            ratio = weighted_ratio(self, power)[self._drawn]
+            return weighted(values, weight, self.outcomes.log_ratio, ratio)
+
+        own_means = {"k1": self.kl, "ratio": -self.mass_outside}  # whose plain sums cancel
+        if self.sampler is self.q and name in own_means:
+            mean = own_means[name]
+        else:
+            mean = float(times(probs, 1).sum())
+        root = np.exp(self.sampler.logprobs[self._drawn] / 2)
+        return _summary(mean, times(root, 0.5), root, float((probs * (values < 0)).sum()))
+
+    def integrate(self, estimator: Estimator) -> Summary:
+        return sum_over(estimator, self.outcomes, self.sampler.logprobs[self._drawn])
 
 
 def _log_ratio(q: Categorical, p: Categorical, mass_outside: float) -> Floats:
     """Return log r for each token, to a relative accuracy even where it is tiny."""
     log_ratio: Floats = p.logprobs - q.logprobs
     shared = np.isfinite(log_ratio)
-    q_probs, p_probs, q_given, p_given = (v[shared] for v in (q.probs, p.probs, q._given, p._given))
-    rough = log_ratio[shared]
+    q_probs, p_probs, d = q.probs[shared], p.probs[shared], log_ratio[shared]
     if min(q_probs.sum(), p_probs.sum()) > 0.5:
         # Take the difference of what was given, which is log r plus a constant, then find the
         # constant from Σ q (r − 1) = Σ (p − q).
-        gap = rough
-        if q._from_logits and p._from_logits:
-            gap = p_given - q_given
-        elif not q._from_logits and not p._from_logits:
-            change = (p_given - q_given) / q_given
-            gap = np.where(
-                np.abs(change) < 0.5, np.log1p(change), np.log(p_given) - np.log(q_given)
-            )
-        top = q_probs.argmax()
-        gap = (gap - gap[top]) + rough[top] if abs(gap[top]) < _LARGEST_OFFSET else rough
-        surplus = np.where(gap > 1, p_probs - q_probs, q_probs * np.expm1(gap)).sum()
+        gap, top = _given_gap(q, p)[shared], q_probs.argmax()
+        if abs(gap[top]) < _LARGEST_OFFSET:
+            d = (gap - gap[top]) + d[top]
+        surplus = np.where(d > 1, p_probs - q_probs, q_probs * np.expm1(d)).sum()
         surplus += mass_outside - q.probs[~shared].sum()
-        rough = gap - math.log1p(surplus / (1 - mass_outside))
+        d = d - math.log1p(surplus / (1 - mass_outside))
     # Differences within the rounding of the inputs are ties, not negative draws.
     noise = 1.0
     for side in (q, p):
         logs = np.abs((side._given if side._from_logits else side.logprobs)[shared])
         noise = noise + logs + (side.probs[shared] * logs).sum()
-    is_tie = np.abs(rough) <= np.minimum(2 * _EPS * noise, _LARGEST_TIE)
-    log_ratio[shared] = np.where(is_tie, 0.0, rough)
+    is_tie = np.abs(d) <= np.minimum(2 * _EPS * noise, _LARGEST_TIE)
+    log_ratio[shared] = np.where(is_tie, 0.0, d)
     return log_ratio
 
 
-def times_ratio(sampler: Any, q: Any, p: Any, power: float) -> Floats:
+def _given_gap(q: Categorical, p: Categorical) -> Floats:
+    """Return log r plus a constant, from the numbers as they were given if they are of one kind."""
+    if q._from_logits != p._from_logits:
+        return p.logprobs - q.logprobs
+    if q._from_logits:
+        return p._given - q._given
+    change = (p._given - q._given) / q._given
+    return np.where(np.abs(change) < 0.5, np.log1p(change), np.log(p._given) - np.log(q._given))
+
+
+def weighted_ratio(pair: Any, power: float) -> Floats:
     """Return samplerᵖᵒʷᵉʳ × r for each token, where the one may underflow and the other overflow.
 
     The sampler and q cancel first: added to a masked logit, p's would be lost in rounding.
     """
-    return np.asarray(np.exp((power * sampler.logprobs - q.logprobs) + p.logprobs))
+    return np.asarray(np.exp((power * pair.sampler.logprobs - pair.q.logprobs) + pair.p.logprobs))
 
 
-def weighted(
-    values: Floats, weight: Floats, log_ratio: Floats, weighted_ratio: Floats | None = None
-) -> Floats:
-    """Return weight × values. `weighted_ratio` stands in for it where values that follow r do."""
+def weighted(values: Floats, weight: Floats, d: Floats, ratio: Floats | None = None) -> Floats:
+    """Return weight × values at the log-ratios d.
+
+    For values that grow like r, give weight × r as `ratio`. It stands in where r is huge.
+    """
     # A value that merely overflowed cannot outweigh a weight that underflowed.
-    is_lost = (weight == 0) & np.isfinite(log_ratio)
-    product = np.where(is_lost, 0.0, np.where(np.isinf(values), values, weight * values))
-    if weighted_ratio is None:
-        return product
-    return np.where((log_ratio > 50) & (log_ratio < math.inf), weighted_ratio, product)
+    is_lost = (weight == 0) & np.isfinite(d)
+    product = np.where(is_lost, 0.0, _times(weight, values))
+    return product if ratio is None else np.where((d > 50) & (d < math.inf), ratio, product)
+
+
+def _times(weight: Floats, values: Floats) -> Floats:
+    """Multiply, keeping an infinite value infinite however small its weight."""
+    return np.where(np.isinf(values), values, weight * values)
 
 
 @np.errstate(all="ignore")
 def sum_over(estimator: Estimator, outcomes: Draws, logprobs: Floats) -> Summary:
     """Summarise an estimator on a list of outcomes, which have these log-probs of being drawn."""
-    assert outcomes.logprobs
     values, root = estimator.values(outcomes), np.exp(logprobs / 2)
-    scaled = np.where(np.isinf(values), values, root * values)
-    terms = np.where(np.isinf(values), values, root * scaled)
-    is_negative = values < 0
-    if (lost := ~np.isfinite(values) & np.isfinite(outcomes.log_ratio)).any():
-        far = outcomes.map(lambda values: values[lost])
+    scaled = _times(root, values)
+    terms, is_negative = _times(root, scaled), values < 0
+    overflowed = ~np.isfinite(values) & np.isfinite(outcomes.log_ratio)
+    if overflowed.any():
+        far = outcomes.map(lambda values: values[overflowed])
         assert far.logprobs
-        extended = log_values(estimator, far)
-        first, second = (extended.log_terms(n, logprobs[lost], *far.logprobs) for n in (1, 2))
-        sign = np.where(extended.is_guess & (first > -40), math.nan, extended.sign)
-        terms[lost], scaled[lost] = sign * np.exp(first), sign * np.exp(second / 2)
-        is_negative[lost] = extended.sign < 0
-    mean, negative = float(terms.sum()), float(np.exp(logprobs[is_negative]).sum())
-    return warn_if_undefined(Summary(mean, _variance(scaled, root, mean), min(1.0, negative)))
+        logs = log_values(estimator, far)
+        first, second = (logs.log_terms(n, logprobs[overflowed], *far.logprobs) for n in (1, 2))
+        sign = np.where(logs.is_guess & (first > -40), math.nan, logs.sign)  # if a guess matters
+        terms[overflowed], scaled[overflowed] = sign * np.exp(first), sign * np.exp(second / 2)
+        is_negative[overflowed] = logs.sign < 0
+    return _summary(float(terms.sum()), scaled, root, float(np.exp(logprobs[is_negative]).sum()))
 
 
-def _variance(scaled: Floats, root: Floats, mean: float) -> float:
-    """Return the variance from √weight × value and √weight."""
-    if not math.isfinite(mean):
-        return abs(mean)
+def _summary(mean: float, scaled: Floats, root: Floats, prob_negative: float) -> Summary:
+    """Add the variance, from √weight × value and √weight."""
+    if math.isnan(mean):
+        message = "the estimator is undefined on an outcome that is drawn, so its moments are NaN"
+        warnings.warn(message, ExactnessWarning, stacklevel=2)
     deviation = scaled - root * mean
-    return (
-        0.0
-        if (np.abs(deviation) <= 4 * _EPS * np.abs(scaled)).all()
-        else float((deviation**2).sum())
-    )
+    if not math.isfinite(mean):
+        variance = abs(mean)
+    elif (np.abs(deviation) <= 4 * _EPS * np.abs(scaled)).all():  # constant, but for rounding
+        variance = 0.0
+    else:
+        variance = float((deviation**2).sum())
+    return Summary(mean, variance, min(1.0, prob_negative))

@@ -11,13 +11,13 @@ from approxkl._core import checks
 from approxkl.catalog.estimator import Estimator
 from approxkl.catalog.selection import EstimatorLike, as_estimator
 from approxkl.distributions.base import ExactnessWarning, Pair
-from approxkl.distributions.integrals import Integrals
 from approxkl.distributions.pairing import (
     DistributionLike,
     as_distribution,
     pair_of,
     warn_if_unknown,
 )
+from approxkl.distributions.quadrature import Quadrature
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,8 @@ def kl(q: DistributionLike, p: DistributionLike) -> float:
     >>> round(akl.kl(stats.beta(5, 5), stats.beta(2, 2)), 4)
     0.1802
     """
-    warn_if_unknown(pair := pair_of(q, p))
+    pair = pair_of(q, p)
+    warn_if_unknown(pair)
     return pair.kl
 
 
@@ -81,14 +82,13 @@ def entropy(q: DistributionLike, *, base: float = math.e) -> float:
     >>> akl.entropy(akl.Categorical([0.5, 0.5]), base=2)
     1.0
     """
-    unit, one = math.log(checks.number("base", base, above=1)), as_distribution(q)
-    if (nats := one._entropy()) is None:
-        is_scalar = one._space and not one._space.shape
-        nats = Integrals.of(one, one, one).entropy() if is_scalar else math.nan
-        if math.isnan(nats):
-            warnings.warn(
-                "the entropy cannot be integrated, so it is NaN", ExactnessWarning, stacklevel=2
-            )
+    unit, q = math.log(checks.number("base", base, above=1)), as_distribution(q)
+    nats: float | None = q._entropy()
+    if nats is None:
+        nats = Quadrature.of(q, q, q).entropy() if q._is_univariate else math.nan
+    if math.isnan(nats):
+        message = "the entropy cannot be integrated, so it is NaN"
+        warnings.warn(message, ExactnessWarning, stacklevel=2)
     return nats / unit
 
 
@@ -153,14 +153,15 @@ def exact_moments(
     return _moments(pair_of(q, p, sampler), as_estimator(estimator))
 
 
-def _moments(pair: Pair, chosen: Estimator) -> Moments:
-    pair.require(chosen)
-    if chosen.per_batch or chosen.is_random:
-        cause = "is random" if chosen.is_random else "is per batch, not per draw"
-        raise ValueError(f"{chosen.title} {cause}, so it has no exact moments: use simulate")
-    if (summary := pair.summary(chosen)) is None:
+def _moments(pair: Pair, estimator: Estimator) -> Moments:
+    pair.require(estimator)
+    if estimator.per_batch or estimator.is_random:
+        cause = "is random" if estimator.is_random else "is per batch, not per draw"
+        raise ValueError(f"{estimator.title} {cause}, so it has no exact moments: use simulate")
+    summary = pair.summary(estimator)
+    if summary is None:
         raise ValueError(
-            f"{chosen.title} has no closed form for this pair, whose outcomes have too many "
+            f"{estimator.title} has no closed form for this pair, whose outcomes have too many "
             "dimensions to integrate over: use simulate"
         )
     warn_if_unknown(pair)
@@ -238,7 +239,8 @@ def samples_needed(
     >>> akl.samples_needed(akl.Normal(0, 1), akl.Normal(1, 1), "k1", relative_error=0.1)
     400
     """
-    moments = _moments(pair := pair_of(q, p), as_estimator(estimator))
+    pair = pair_of(q, p)
+    moments = _moments(pair, as_estimator(estimator))
     allowed = checks.number("relative_error", relative_error, above=0) * pair.kl
     if confidence is None:
         return draws_for_rmse(moments.bias, moments.variance, allowed)
@@ -248,6 +250,7 @@ def samples_needed(
 
 
 def draws_for_rmse(bias: float, variance: float, rmse: float) -> float:
+    """Return the fewest draws n for which bias² + variance / n is within rmse²."""
     if math.isnan(variance):
         return math.nan
     if variance == 0 and abs(bias) <= rmse < math.inf:

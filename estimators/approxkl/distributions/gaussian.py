@@ -1,14 +1,15 @@
 """Gaussians. In coordinates y where q is standard, log r = −KL + g·y + yᵀHy − tr H.
 
 g, H and the KL are built from differences of the parameters, never as differences of densities,
-so that they keep their digits when q and p nearly coincide.
+so that they keep their digits when q and p nearly coincide. A rotation then makes log r a sum over
+independent axes, whose law is in `chi_squared`.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Any, Self
+from contextlib import suppress
+from typing import Self, TypeAlias
 
 import numpy as np
 
@@ -24,8 +25,8 @@ from approxkl.distributions.base import (
     Summary,
     parameter_array,
 )
-from approxkl.distributions.integrals import Integrals
-from approxkl.distributions.quadratic import QuadraticForm
+from approxkl.distributions.chi_squared import QuadraticForm
+from approxkl.distributions.quadrature import Quadrature
 from approxkl.estimators import k3_of
 
 MAX_DIMENSION = 2000
@@ -75,9 +76,8 @@ class Normal(Distribution):
     @np.errstate(all="ignore")
     def _pair(self, p: Self, sampler: Self) -> GaussianPair:
         shift, change = np.float64(p.mean - self.mean) / p.std, (self.std - p.std) / p.std
-        log_scale = (
-            math.log1p(change) if abs(change) < 0.5 else math.log(self.std) - math.log(p.std)
-        )
+        is_close = abs(change) < 0.5
+        log_scale = math.log1p(change) if is_close else math.log(self.std) - math.log(p.std)
         stretch = (sampler.std - self.std) / self.std
         return _under_sampler(
             (self, p, sampler),
@@ -87,7 +87,6 @@ class Normal(Distribution):
             offset=np.array([(sampler.mean - self.mean) / self.std]),
             factor=np.array([[sampler.std / self.std]]),
             widening=np.array([[stretch * (2 + stretch)]]),
-            log_normaliser=self._entropy() - 0.5,
         )
 
     def _parameters(self) -> tuple[Array, ...]:
@@ -131,24 +130,12 @@ class MultivariateNormal(Distribution):
             )
         if not (np.isfinite(mean).all() and np.isfinite(cov).all()):
             raise ValueError("mean and cov must be finite")
-        stds = np.sqrt(np.abs(cov.diagonal()))
-        if (np.abs(cov - cov.T) > 1e-6 * np.outer(stds, stds)).any():
-            raise ValueError("cov must be symmetric: make each cov[i][j] equal to cov[j][i]")
-        cov = (cov + cov.T) / 2
-        try:
-            factor = np.linalg.cholesky(cov)
-            if (factor.diagonal() < 2e-8 * stds).any():  # singular, but for rounding
-                raise np.linalg.LinAlgError
-        except np.linalg.LinAlgError:
-            raise ValueError(
-                "cov must be positive definite: raise its diagonal or weaken its correlations"
-            ) from None
+        cov, factor = _factorised(cov)
         self._freeze(mean=mean, cov=cov, _factor=factor, _space=Space((size,), is_discrete=False))
 
     def sample(self, shape: Shape = (), *, rng: Seed = None) -> Floats:
-        z = np.random.default_rng(rng).standard_normal(
-            (*np.broadcast_shapes(shape), self.mean.size)
-        )
+        shape = (*np.broadcast_shapes(shape), self.mean.size)
+        z = np.random.default_rng(rng).standard_normal(shape)
         return np.asarray(self.mean + z @ self._factor.T)
 
     def logprob(self, x: Array) -> Floats:
@@ -178,17 +165,18 @@ class MultivariateNormal(Distribution):
         shift, relative = p._whiten(p.mean - self.mean), p._whiten(self._factor)
         # q's covariance less the identity, in coordinates where p is standard.
         change = p._whiten(p._whiten(self.cov - p.cov).T)
-        if np.abs(change).max() < 0.5 and (eigenvalues := np.linalg.eigvalsh(change)).min() > -0.5:
-            scale_part = k3_of(np.log1p(eigenvalues)).sum()
-        else:
-            scale_part = change.trace() - 2 * np.log(relative.diagonal()).sum()
+        scale_part = change.trace() - 2 * np.log(relative.diagonal()).sum()
+        if np.abs(change).max() < 0.5:  # those two terms cancel, and k3's series does not
+            eigenvalues = np.linalg.eigvalsh(change)
+            if eigenvalues.min() > -0.5:
+                scale_part = k3_of(np.log1p(eigenvalues)).sum()
         kl = float(scale_part + (shift * shift).sum()) / 2
         if sampler is self and np.abs(relative).max() > _NARROW and math.isfinite(kl):
             # The eigenvalues of RᵀR would be lost beside the largest. R's singular values are not.
             left, scales, _ = np.linalg.svd(relative)
             linear, square = np.abs(scales * (left.T @ shift)), (1 - scales) * (1 + scales) / 2
             form = QuadraticForm(-kl, linear, square, is_normalised=True)
-            return GaussianPair(self, p, sampler, kl, form, self._entropy() - shift.size / 2, None)
+            return GaussianPair((self, p, sampler), kl, form)
         return _under_sampler(
             (self, p, sampler),
             kl=kl,
@@ -197,7 +185,6 @@ class MultivariateNormal(Distribution):
             offset=self._whiten(sampler.mean - self.mean),
             factor=np.eye(shift.size) if sampler is self else self._whiten(sampler._factor),
             widening=self._whiten(self._whiten(sampler.cov - self.cov).T),
-            log_normaliser=self._entropy() - shift.size / 2,
         )
 
     def _parameters(self) -> tuple[Array, ...]:
@@ -214,64 +201,77 @@ def _variances(std: Array, size: int) -> Floats:
     return np.square([checks.number("std", one, above=0) for one in stds])
 
 
-@dataclass
+def _factorised(cov: Floats) -> tuple[Floats, Floats]:
+    """Return a covariance matrix made exactly symmetric, and its Cholesky factor."""
+    stds = np.sqrt(np.abs(cov.diagonal()))
+    if (np.abs(cov - cov.T) > 1e-6 * np.outer(stds, stds)).any():
+        raise ValueError("cov must be symmetric: make each cov[i][j] equal to cov[j][i]")
+    cov = (cov + cov.T) / 2
+    with suppress(np.linalg.LinAlgError):
+        factor = np.linalg.cholesky(cov)
+        if not (factor.diagonal() < 2e-8 * stds).any():  # or it is singular, but for rounding
+            return cov, factor
+    raise ValueError("cov must be positive definite: raise its diagonal or weaken its correlations")
+
+
+Gaussian: TypeAlias = Normal | MultivariateNormal
+Sides: TypeAlias = tuple[Gaussian, Gaussian, Gaussian]  # q, p and the sampler
+
+
 class GaussianPair(Pair):
-    q: Distribution
-    p: Distribution
-    sampler: Distribution
-    _kl: float
-    form: QuadraticForm
-    log_normaliser: float  # of q
-    to_standard: tuple[Floats, Floats] | None  # y = offset + matrix @ z; None where |y| = |z|
+    """Its `form` is log r in terms of the standard normals z that make one draw."""
 
-    def __post_init__(self) -> None:
-        self.width = self.form.linear.size
+    q: Gaussian
+    p: Gaussian
+    sampler: Gaussian
 
-    @property
-    def kl(self) -> float:
-        return self._kl
+    def __init__(
+        self, sides: Sides, kl: float, form: QuadraticForm, to_y: tuple[Floats, ...] = ()
+    ) -> None:
+        super().__init__(*sides)
+        self.kl, self.form, self.width = kl, form, form.linear.size
+        self._to_y = to_y  # y = offset + matrix @ z; on q's own draws, |y| = |z| needs neither
+
+    def draw(self, rng: np.random.Generator, size: int, logprobs: bool) -> Draws:
+        y = z = standard_normals(rng, size * self.width).reshape(self.width, size)
+        log_ratio = self.form.at(z)
+        if not logprobs:
+            return Draws(log_ratio)
+        if self._to_y:
+            offset, matrix = self._to_y
+            y = offset[:, None] + matrix @ z
+        logprob = -(y * y).sum(axis=0) / 2 - (self.q._entropy() - self.width / 2)
+        return Draws(log_ratio, (logprob, logprob + log_ratio))
 
     @np.errstate(all="ignore")
     def closed_form(self, name: str) -> Summary | None:
-        form, on_policy_means = self.form, {"k1": self.kl, "k3": self.kl, "ratio": 0.0}
-        formula = {"k1": form.k1, "k2": form.k2, "k3": form.k3, "ratio": form.ratio}.get(name)
-        if formula and self.to_standard is None and name in on_policy_means:
-            return formula()._replace(mean=on_policy_means[name])  # known without the rounding
-        return formula() if formula else None
+        form = self.form
+        formulas = {"k1": form.k1, "k2": form.k2, "k3": form.k3, "ratio": form.ratio}
+        if name not in formulas:
+            return None
+        own_means = {"k1": self.kl, "k3": self.kl, "ratio": 0.0}  # known without the rounding
+        if form.is_normalised and name in own_means:
+            return formulas[name]()._replace(mean=own_means[name])
+        return formulas[name]()
 
     def integrate(self, estimator: Estimator) -> Summary | None:
-        sides: list[Any] = [self.sampler, self.q, self.p]
+        form = self.form
         if self.width == 1:
-            sides = [
-                s if isinstance(s, Normal) else Normal(s.mean[0], s._factor[0, 0]) for s in sides
-            ]
-        elif (
-            estimator.reads == "log-ratio"
-            and self.form.is_normalised
-            and not self.form.square.any()
-        ):
+            sides = map(_as_normal, (self.sampler, self.q, self.p))
+            return Quadrature.of(*sides).summary(estimator)
+        if estimator.reads == "log-ratio" and form.is_normalised and not form.square.any():
             # For a mean shift, the log-ratio depends on one direction alone.
-            sides = [*[Normal(0, 1)] * 2, Normal(float(np.linalg.norm(self.form.linear)), 1)]
-        else:
-            return None
-        return Integrals.of(*sides).summary(estimator)
+            q, p = Normal(0, 1), Normal(float(np.linalg.norm(form.linear)), 1)
+            return Quadrature.of(q, q, p).summary(estimator)
+        return None
 
-    def draw(self, rng: np.random.Generator, size: int, logprobs: bool) -> Draws:
-        z = standard_normals(rng, size * self.width).reshape(self.width, size)
-        return Draws(self.form.at(z), self._logprobs(z) if logprobs else None)
 
-    def _logprobs(self, z: Floats) -> tuple[Floats, Floats]:
-        y = (
-            z
-            if self.to_standard is None
-            else self.to_standard[0][:, None] + self.to_standard[1] @ z
-        )
-        logprob = -(y * y).sum(axis=0) / 2 - self.log_normaliser
-        return logprob, logprob + self.form.at(z)
+def _as_normal(side: Gaussian) -> Normal:
+    return side if isinstance(side, Normal) else Normal(side.mean[0], side._factor[0, 0])
 
 
 def _under_sampler(
-    sides: tuple[Distribution, Distribution, Distribution],
+    sides: Sides,
     *,
     kl: float,
     gradient: Floats,
@@ -279,27 +279,28 @@ def _under_sampler(
     offset: Floats,
     factor: Floats,
     widening: Floats,
-    log_normaliser: float,
 ) -> GaussianPair:
-    """Substitute the sampler's y = offset + factor @ z, whose covariance is I + widening."""
+    """Make the pair from g and H, and from where the sampler's draws lie.
+
+    Those are y = offset + factor @ z, whose covariance is I + widening.
+    """
     if not (math.isfinite(kl) and np.isfinite(curvature).all() and np.isfinite(factor).all()):
         raise ValueError(
             "q and p are too far apart for float64: bring their means or scales closer"
         )
     curvature = (curvature + curvature.T) / 2
     mean = -kl + (gradient + curvature @ offset) @ offset + (curvature * widening).sum()
-    square = factor.T @ curvature @ factor
+    slope, square = gradient + 2 * curvature @ offset, factor.T @ curvature @ factor
     if np.count_nonzero(square) == np.count_nonzero(square.diagonal()):
         eigenvalues, rotation = square.diagonal().copy(), np.eye(len(square))
     else:
         eigenvalues, rotation = np.linalg.eigh(square)
         # LAPACK may flip an axis. Fixing its sign gives every machine the same draws.
-        rotation *= np.copysign(1, rotation.T @ factor.T @ (gradient + 2 * curvature @ offset))
+        rotation *= np.copysign(1, rotation.T @ factor.T @ slope)
     matrix = factor @ rotation
-    is_stale = offset.any() or widening.any()
-    linear = matrix.T @ (gradient + 2 * curvature @ offset)
-    form = QuadraticForm(float(mean), linear, eigenvalues, is_normalised=not is_stale)
-    return GaussianPair(*sides, kl, form, log_normaliser, (offset, matrix) if is_stale else None)
+    is_own = not (offset.any() or widening.any())
+    form = QuadraticForm(float(mean), matrix.T @ slope, eigenvalues, is_normalised=is_own)
+    return GaussianPair(sides, kl, form, () if is_own else (offset, matrix))
 
 
 def standard_normals(rng: np.random.Generator, size: int) -> Floats:

@@ -1,9 +1,14 @@
-"""A tabular autoregressive policy, whose KL and moments are exact by dynamic programming."""
+"""A tabular autoregressive policy, whose KL and moments are exact by dynamic programming.
+
+Let d be a sequence's log-ratio so far, and k an estimator's value so far. For each estimator that
+has a closed form here, a token changes v = (1, d, k) linearly. So E[v] and E[vvᵀ], kept apart for
+each last token, follow from those one position earlier, and no sequence need be listed.
+"""
 
 from __future__ import annotations
 
 import math
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from typing import Self, TypeAlias
 
@@ -12,21 +17,14 @@ import numpy as np
 from approxkl._arrays import Array, Floats
 from approxkl._core import checks
 from approxkl.catalog.estimator import Draws
-from approxkl.distributions.base import (
-    Distribution,
-    Pair,
-    Seed,
-    Shape,
-    Space,
-    Summary,
-    parameter_array,
-)
+from approxkl.distributions.base import Distribution, Pair, Seed, Shape, Space, Summary
 from approxkl.distributions.categorical import (
     Categorical,
     CategoricalPair,
     as_tokens,
-    times_ratio,
+    probs_or_logits,
     weighted,
+    weighted_ratio,
 )
 from approxkl.estimators import k2_of, k3_of
 
@@ -64,10 +62,7 @@ class MarkovPolicy(Distribution):
     _rows: tuple[Categorical, ...]
 
     def __init__(self, probs: Array = None, *, logits: Array = None, max_length: int) -> None:
-        if (probs is None) == (logits is None):
-            raise ValueError("give either probs or logits")
-        name, given = ("logits", logits) if probs is None else ("probs", probs)
-        table = parameter_array(name, given, 2)
+        name, table = probs_or_logits(probs, logits, axes=2)
         if table.shape[0] != table.shape[1]:
             raise ValueError(
                 f"{name} must have one row for each token, but its shape is {table.shape}"
@@ -105,7 +100,7 @@ class MarkovPolicy(Distribution):
         tokens = as_tokens(x, len(self._rows))
         if tokens.shape[-1:] != (self.max_length,):
             raise ValueError(f"sequences must be padded with 0 to {self.max_length} tokens")
-        return np.asarray(_along(self.logprobs, steps_of(tokens, len(self._rows))))[()]
+        return _total(self.logprobs, _steps(tokens, len(self._rows)))[()]
 
     def __repr__(self) -> str:
         return f"<MarkovPolicy with {self._size()}>"
@@ -138,7 +133,7 @@ class MarkovPolicy(Distribution):
         return f"{len(self._rows)} tokens and max_length {self.max_length}"
 
 
-def steps_of(tokens: Floats, vocabulary: int) -> Floats:
+def _steps(tokens: Floats, vocabulary: int) -> Floats:
     """Index each step in the flattened table. Padding indexes one place past its end."""
     previous = np.zeros_like(tokens)
     previous[..., 1:] = tokens[..., :-1]
@@ -147,88 +142,88 @@ def steps_of(tokens: Floats, vocabulary: int) -> Floats:
     return np.asarray(steps)
 
 
-def _along(table: Floats, steps: Floats) -> Floats:
-    return np.asarray(np.append(table, 0.0)[steps].sum(axis=-1))
+def _at(table: Floats, steps: Floats) -> Floats:
+    """Look up each step, with 0 for padding."""
+    return np.asarray(np.append(table, 0.0)[steps])
+
+
+def _total(table: Floats, steps: Floats) -> Floats:
+    return np.asarray(_at(table, steps).sum(axis=-1))
 
 
 class MarkovPair(Pair):
+    """One draw is a whole sequence. `Tokens` reads the same pair token by token."""
+
     q: MarkovPolicy
     p: MarkovPolicy
     sampler: MarkovPolicy
     token_estimators = ("token-k2", "token-k3", "rao-blackwell")
 
     def __init__(self, q: MarkovPolicy, p: MarkovPolicy, sampler: MarkovPolicy) -> None:
-        self.q, self.p, self.sampler, self.width = q, p, sampler, q.max_length
-        rows = [
-            CategoricalPair(mine, theirs, mine)
-            for mine, theirs in zip(q._rows, p._rows, strict=True)
-        ]
-        self.log_ratio = np.array([row.log_ratio for row in rows])
-        row_kl = np.array([row.kl for row in rows])
+        super().__init__(q, p, sampler)
+        self.width = q.max_length
+        rows = list(map(CategoricalPair, q._rows, p._rows, q._rows))
+        self.log_ratio = np.array([row.log_ratio for row in rows])  # for each step
+        self.row_kl = np.array([row.kl for row in rows])  # of the next token
         self._token_values = {
             "token-k2": k2_of(self.log_ratio),
             "token-k3": k3_of(self.log_ratio),
-            "rao-blackwell": np.broadcast_to(row_kl[:, None], self.log_ratio.shape),
+            "rao-blackwell": np.broadcast_to(self.row_kl[:, None], self.log_ratio.shape),
         }
-        self._row_kl = row_kl
-        self._summaries: dict[str, Summary] = {}
 
     @cached_property
     def kl(self) -> float:
         reached = self.q._reachable().any(axis=1)
-        if not np.isfinite(self._row_kl[reached]).all():
+        if not np.isfinite(self.row_kl[reached]).all():
             return math.inf
-        return float(self.q._visits().sum(axis=0)[reached] @ self._row_kl[reached])
+        return float(self.q._visits().sum(axis=0)[reached] @ self.row_kl[reached])
 
     def draw(self, rng: np.random.Generator, size: int, logprobs: bool) -> Draws:
-        steps = steps_of(self.sampler.sample(size, rng=rng), len(self.log_ratio))
+        steps = _steps(self.sampler.sample(size, rng=rng), len(self.log_ratio))
         return Draws(
-            _along(self.log_ratio, steps),
-            (_along(self.q.logprobs, steps), _along(self.p.logprobs, steps)) if logprobs else None,
-            {name: _along(values, steps) for name, values in self._token_values.items()},
+            _total(self.log_ratio, steps),
+            (_total(self.q.logprobs, steps), _total(self.p.logprobs, steps)) if logprobs else None,
+            {name: _total(values, steps) for name, values in self._token_values.items()},
         )
 
+    @np.errstate(all="ignore")
     def closed_form(self, name: str) -> Summary | None:
         if name not in ("k1", "k2", "k3", "ratio", *self.token_estimators):
             return None
-        if name not in self._summaries:  # each takes seconds at the limits
-            self._summaries[name] = self._summary(name)
-        return self._summaries[name]
-
-    @np.errstate(all="ignore")
-    def _summary(self, statistic: str) -> Summary:
         reachable = self.sampler._reachable()
         step = np.where(reachable, self.log_ratio, 0.0)
-        # With d the log-ratio so far, each statistic k moves to add + couple·d + keep·k.
-        one, zero = reachable.astype(float), np.zeros(step.shape)
-        moves = {
-            "k1": (-step, zero, one),
-            "k2": (k2_of(step), step, one),
-            "k3": (k3_of(step), np.expm1(step), np.exp(step)),
-            "ratio": (np.expm1(step), zero, np.exp(step)),
-        } | {n: (np.where(reachable, v, 0.0), zero, one) for n, v in self._token_values.items()}
-        follow_r = {"k3": (0, 1, 2), "ratio": (0, 2), "token-k3": (0,)}.get(statistic, ())
-
-        def move(power: float) -> Move:
-            weight = np.exp(power * self.sampler.logprobs) * reachable
-            ratio = times_ratio(self.sampler, self.q, self.p, power)
-            add, couple, keep = (
-                weighted(part, weight, step, ratio if index in follow_r else None)
-                for index, part in enumerate(moves[statistic])
-            )
-            drift = weight * np.where(np.isfinite(step), step, 0.0)
-            return [[weight], [drift, weight], [add, couple, keep]]
-
-        whole = move(1)
-        prob_negative = self._prob_positive(step) if statistic == "k1" else 0.0
-        if not np.isfinite(add := whole[2][0]).all():
-            mean = float(add[~np.isfinite(add)].sum())
+        whole, root = (self._move(name, step, reachable, power) for power in (1, 0.5))
+        prob_negative = self._prob_positive(step) if name == "k1" else 0.0
+        added = whole[2][0]
+        if not np.isfinite(added).all():
+            mean = float(added[~np.isfinite(added)].sum())
             return Summary(mean, abs(mean), prob_negative)
-        mean, square = _moments_at_the_end(whole, move(0.5), self.width)
+        mean, square = _moments_at_the_end(whole, root, self.width)
         variance = square - mean * mean if math.isfinite(square) else math.inf
-        if self.sampler is self.q and statistic == "k1":
+        if self.sampler is self.q and name == "k1":
             mean = self.kl  # the plain sum cancels
         return Summary(mean, 0.0 if variance < 1e-14 * square else variance, prob_negative)
+
+    def _move(self, name: str, step: Floats, reachable: Floats, power: float) -> Move:
+        """Return what a step with this log-ratio does to v, times a power of the step's chance."""
+        weight, zero = np.exp(power * self.sampler.logprobs) * reachable, np.zeros(step.shape)
+        weigh = partial(weighted, weight=weight, d=step)
+        weigh_like_r = partial(weigh, ratio=weighted_ratio(self, power))
+        # The new k is add + couple·d + keep·k.
+        couple, keep = zero, weight
+        if name == "k1":
+            add = weigh(-step)
+        elif name == "k2":
+            add, couple = weigh(k2_of(step)), weigh(step)
+        elif name == "k3":
+            add, couple, keep = map(weigh_like_r, (k3_of(step), np.expm1(step), np.exp(step)))
+        elif name == "ratio":
+            add, keep = map(weigh_like_r, (np.expm1(step), np.exp(step)))
+        else:
+            values = np.where(reachable, self._token_values[name], 0.0)
+            add = weigh_like_r(values) if name == "token-k3" else weigh(values)
+        drift = weight * np.where(np.isfinite(step), step, 0.0)
+        return [[weight], [drift, weight], [add, couple, keep]]
 
     def _prob_positive(self, step: Floats) -> float:
         """Enumerate the sequences for P(log r > 0), or give NaN if they are too many."""
@@ -270,3 +265,38 @@ def _moments_at_the_end(whole: Move, root: Move, length: int) -> tuple[float, fl
         now[:, 0] = 0
     ended += now.sum(axis=1)
     return float(ended[moments.index((2, 0))]), float(ended[moments.index((2, 2))])
+
+
+class Tokens:
+    """A Markov pair as a trainer reads it: token by token, on the sampler's own prefixes."""
+
+    def __init__(self, pair: MarkovPair) -> None:
+        self.pair = pair
+        self.visits: Floats = pair.sampler._visits().sum(axis=0)  # by a sequence, to each row
+        self.length = float(self.visits.sum())  # on average
+        reached = self.visits > 0
+        # The KL of the next token, averaged over all positions that are reached.
+        self.kl = float(self.visits[reached] @ pair.row_kl[reached]) / self.length
+
+    def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> tuple[Floats, ...]:
+        """Return each token's log-prob under q, p and the sampler, and the mask."""
+        pair, size = self.pair, len(self.visits)
+        steps = _steps(pair.sampler.sample(shape, rng=rng), size)
+        sides = (_at(side.logprobs, steps) for side in (pair.q, pair.p, pair.sampler))
+        return *sides, steps < size * size
+
+    def means(self, values: Floats) -> dict[str, float]:
+        """Return what two aggregates converge to, given a value for each step of the table."""
+        chances = self.pair.sampler.probs
+        gains = chances * np.where(self.pair.sampler._reachable(), values, 0.0)
+        # For the sequences at each row: their chance, and their sum so far times that chance.
+        alive, summed = np.zeros((2, len(chances)))
+        alive[0], by_sequence = 1, 0.0
+        for length in range(1, self.pair.width + 1):
+            alive, summed = alive @ chances, summed @ chances + alive @ gains
+            by_sequence += (summed[0] if length < self.pair.width else summed.sum()) / length
+            alive[0] = summed[0] = 0
+        return {
+            "token-mean": float(self.visits @ gains.sum(axis=1)) / self.length,
+            "seq-mean-token-mean": float(by_sequence),
+        }

@@ -1,118 +1,43 @@
-"""The one door: from any two distributions to a `Pair`."""
+"""The one door: from any two distributions, of any library, to a `Pair`.
+
+If q, p and the sampler are of one family that has closed forms, that family makes the pair. Any
+others make a `GeneralPair`, which knows them only by their draws and log-probs.
+"""
 
 import math
 import warnings
-from functools import cached_property, partial
-from typing import Any, TypeAlias
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from approxkl._arrays import Array, Floats, to_numpy
+from approxkl._arrays import Floats
 from approxkl._core import checks
-from approxkl.distributions import from_scipy, from_torch
+from approxkl.catalog.estimator import Draws, Estimator
+from approxkl.distributions.adapters import Custom, from_scipy
 from approxkl.distributions.base import (
+    UNKNOWN,
     Distribution,
     ExactnessWarning,
-    Outline,
     Pair,
-    Seed,
-    Shape,
     Space,
+    Summary,
+    named,
 )
-from approxkl.distributions.categorical import MAX_VOCABULARY
-from approxkl.distributions.general import GeneralPair
-from approxkl.distributions.integrals import agree
-from approxkl.distributions.torch_kl import checked_kl
+from approxkl.distributions.quadrature import Quadrature, agree, is_one
 
 # Ours, a scipy.stats or torch.distributions object, or anything with `sample` and `logprob`.
 DistributionLike: TypeAlias = Any
 
-
-class _Custom(Distribution):
-    """A user's object. Its draws reach its own `logprob` as they are, so they may be anything."""
-
-    _given: Any
-    _is_known_normalised = False
-
-    def __init__(self, given: Any) -> None:
-        self._freeze(_given=given)
-        first, second = (self.logprob(self.sample((8,), rng=0)) for _ in range(2))
-        if not np.array_equal(first, second, equal_nan=True):
-            raise ValueError("its sample gives new draws for the same rng: draw from rng alone")
-
-    def sample(self, shape: Shape = (), *, rng: Seed = None) -> Floats:
-        draws: Floats = self._call(
-            "sample", np.broadcast_shapes(shape), rng=np.random.default_rng(rng)
-        )
-        return draws
-
-    def logprob(self, x: Array) -> Floats:
-        logs = to_numpy(self._call("logprob", x)).astype(float)
-        if logs.shape[:1] != (len(x),) or logs.ndim > 1:
-            raise ValueError(
-                f"logprob returned shape {logs.shape} for {len(x)} draws: give one for each"
-            )
-        return logs
-
-    def _logprob_anywhere(self, x: Array) -> Floats:
-        is_count = isinstance(x, np.ndarray) and self._space and self._space.is_discrete
-        return self.logprob(x.astype(self._draw_type) if is_count else x)
-
-    def _outline(self) -> Outline:
-        """A table of counts cannot be asked about other counts, so see if those drawn are all."""
-        if self._space and self._space.is_discrete:
-            draws = to_numpy(self.sample((100_000,), rng=0)).astype(float)
-            if np.ptp(draws) < MAX_VOCABULARY:
-                counts = np.arange(draws.min(), draws.max() + 1)
-                if abs(np.exp(self._logprob_anywhere(counts)).sum() - 1) < 1e-13:
-                    return Outline(counts, is_complete=True)
-        return super()._outline()
-
-    @cached_property
-    def _draw_type(self) -> Any:
-        """Counts are passed as integers if they are drawn as such, since they may index a table."""
-        return np.int64 if to_numpy(self.sample((2,), rng=0)).dtype.kind in "iu" else float
-
-    @cached_property
-    def _space(self) -> Space | None:
-        try:
-            return super()._space
-        except ValueError:  # its outcomes are not numbers
-            return None
-
-    def _call(self, method: str, *arguments: Any, **options: Any) -> Any:
-        try:
-            with np.errstate(all="ignore"):
-                return getattr(self._given, method)(*arguments, **options)
-        except Exception as error:
-            name = f"{type(self._given).__name__}.{method}"
-            raise ValueError(f"{name} failed: {type(error).__name__}: {error}") from error
-
-
-def as_distribution(given: DistributionLike, name: str = "q") -> Distribution:
-    if isinstance(given, Distribution):
-        return given
-    kind = given if isinstance(given, type) else type(given)
-    full_name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
-    if library_name := getattr(getattr(given, "dist", None), "name", None):
-        full_name = f"scipy.stats.{library_name}"  # a frozen one's class says nothing
-    homes = {".".join(base.__module__.split(".")[:2]) for base in type(given).__mro__}
-    try:
-        if isinstance(given, type):
-            raise ValueError("it is the class itself: call it with its parameters")
-        if "torch.distributions" in homes and hasattr(given, "log_prob"):
-            return from_torch.convert(given)
-        if "scipy.stats" in homes and (hasattr(given, "rvs") or hasattr(given, "icdf")):
-            return from_scipy.convert(given)
-        if hasattr(given, "sample") and hasattr(given, "logprob"):
-            return _Custom(given)
-        raise ValueError(
-            "it must be a distribution: one of approxkl's, such as approxkl.Normal, one from "
-            "scipy.stats or torch.distributions, or an object with .sample(shape, *, rng) and "
-            ".logprob(x)"
-        )
-    except ValueError as error:
-        raise ValueError(f"{name} is a {full_name}, and {error}") from error.__cause__
+_SMALL_KL = 1e-2  # below it k1's terms cancel, and k3's do not
+_NUDGED_INSIDE = (
+    "some draws were rounded onto an edge of the support, and were moved just inside it: the "
+    "measured columns may be biased, but the exact ones are not"
+)
+_LEFT_ON_THE_EDGE = (
+    "some draws were rounded onto an edge, where q's log-prob is not finite: the measured columns "
+    "are lost"
+)
 
 
 def pair_of(
@@ -121,28 +46,21 @@ def pair_of(
     sampler: DistributionLike = None,
     true_kl: float | None = None,
 ) -> Pair:
+    """Pair q with p. `true_kl` serves where the KL cannot be computed, and is checked elsewhere."""
     is_own = sampler is None or sampler is q
     q, p = as_distribution(q, "q"), as_distribution(p, "p")
     sampler = q if is_own else as_distribution(sampler, "sampler")
-    for name, side in (("p", p), ("sampler", sampler)):
-        _require_same_outcomes(q, name, side)
-    given = math.nan if true_kl is None else _checked_kl(true_kl)
+    _require_same_outcomes(q, p, "p")
+    _require_same_outcomes(q, sampler, "sampler")
+    if true_kl is not None and true_kl != math.inf and checks.number("true_kl", true_kl) < 0:
+        raise ValueError(f"true_kl must be 0 or more, not {true_kl}")
+    given = math.nan if true_kl is None else float(true_kl)
     pair: Pair | None = q._pair(p, sampler) if type(q) is type(p) is type(sampler) else None
-    if pair is None:
-        bases = from_torch.before_shared_transforms(q, p, sampler)
-        twin = pair_of(bases[0], bases[1], None if is_own else bases[2]) if bases else None
-        sides = q._in_torch, p._in_torch
-        has_formula = all(side is not None and side.event_shape for side in sides)
-        by_formula = partial(checked_kl, *sides, _kl_of) if has_formula else None
-        pair = GeneralPair(q, p, sampler, given, twin, by_formula)
+    pair = pair or GeneralPair(q, p, sampler, given)
     if true_kl is not None and not agree(pair.kl, given):
         message = f"true_kl is {given:.7g}, but the KL is exactly {pair.kl:.7g}, which is used"
         warnings.warn(message, ExactnessWarning, stacklevel=3)
     return pair
-
-
-def _kl_of(q: DistributionLike, p: DistributionLike) -> float:
-    return pair_of(q, p).kl
 
 
 def warn_if_unknown(pair: Pair) -> None:
@@ -156,13 +74,37 @@ def warn_if_unknown(pair: Pair) -> None:
         )
 
 
-def _checked_kl(true_kl: float) -> float:
-    if true_kl != math.inf and checks.number("true_kl", true_kl) < 0:
-        raise ValueError(f"true_kl must be 0 or more, not {true_kl}")
-    return float(true_kl)
+def as_distribution(given: DistributionLike, name: str = "q") -> Distribution:
+    try:
+        return given if isinstance(given, Distribution) else _adapted(given)
+    except ValueError as error:
+        kind = given if isinstance(given, type) else type(given)
+        full_name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
+        if family := getattr(getattr(given, "dist", None), "name", None):
+            full_name = f"scipy.stats.{family}"  # a frozen one's class says nothing
+        raise ValueError(f"{name} is a {full_name}, and {error}") from error.__cause__
 
 
-def _require_same_outcomes(q: Distribution, name: str, side: Distribution) -> None:
+def _adapted(given: Any) -> Distribution:
+    if isinstance(given, type):
+        raise ValueError("it is the class itself: call it with its parameters")
+    homes = {".".join(base.__module__.split(".")[:2]) for base in type(given).__mro__}
+    if "torch.distributions" in homes and hasattr(given, "log_prob"):
+        from approxkl.distributions.torch_adapter import from_torch
+
+        return from_torch(given)
+    if "scipy.stats" in homes and (hasattr(given, "rvs") or hasattr(given, "icdf")):
+        return from_scipy(given)
+    if hasattr(given, "sample") and hasattr(given, "logprob"):
+        return Custom(given)
+    raise ValueError(
+        "it must be a distribution: one of approxkl's, such as approxkl.Normal, one from "
+        "scipy.stats or torch.distributions, or an object with .sample(shape, *, rng) and "
+        ".logprob(x)"
+    )
+
+
+def _require_same_outcomes(q: Distribution, side: Distribution, name: str) -> None:
     if type(side) is type(q) and side._size() != q._size():
         raise ValueError(f"q has {q._size()} but {name} has {side._size()}: make the sizes equal")
     if not (q._space and side._space):
@@ -178,3 +120,131 @@ def _require_same_outcomes(q: Distribution, name: str, side: Distribution) -> No
             f"q's outcomes have shape {q._space.shape} but {name}'s have {side._space.shape}: "
             "make the sizes equal"
         )
+
+
+class _Truth(NamedTuple):
+    """What the quadrature made of a pair."""
+
+    kl: float = math.nan
+    mass_outside: float = math.nan
+    quadrature: Quadrature | None = None
+    obstacle: str = ""
+
+
+class GeneralPair(Pair):
+    """A pair of any distributions. Its truth comes from the first of these that applies.
+
+    1. The pair before a bijection that all sides share, such as tanh: its log-ratio is the same.
+    2. For the KL of torch's vectors, torch's formula.
+    3. A sum or a quadrature, if an outcome is one number.
+    4. For the KL, what the user gave.
+    """
+
+    def __init__(
+        self, q: Distribution, p: Distribution, sampler: Distribution, given_kl: float
+    ) -> None:
+        super().__init__(q, p, sampler)
+        self.width = max(math.prod(q._space.shape), 1) if q._space else 1
+        self._given_kl = given_kl
+        self._base: Pair | None = None
+        in_torch = [side._in_torch for side in (q, p, sampler)]
+        if all(hasattr(side, "transforms") for side in in_torch):
+            from approxkl.distributions.torch_adapter import shared_bases
+
+            if bases := shared_bases(*in_torch):
+                self._base = pair_of(*bases)
+
+    @cached_property
+    def kl(self) -> float:
+        in_torch = self.q._in_torch, self.p._in_torch
+        if self._base:
+            found = self._base.kl
+        elif all(side is not None and side.event_shape for side in in_torch):
+            from approxkl.distributions.torch_adapter import checked_kl
+
+            found = checked_kl(*in_torch, lambda q, p: pair_of(q, p).kl)
+        else:
+            found = self._truth.kl
+        return self._given_kl if math.isnan(found) or agree(self._given_kl, found) else found
+
+    @cached_property
+    def mass_outside(self) -> float:
+        return (self._base or self._truth).mass_outside
+
+    @cached_property
+    def obstacle(self) -> str:
+        return (self._base or self._truth).obstacle
+
+    @cached_property
+    def _truth(self) -> _Truth:
+        if not all(side._is_univariate for side in (self.q, self.p, self.sampler)):
+            return _Truth(obstacle="an outcome is more than one number, so it cannot be integrated")
+        try:
+            return _integrated(self.q, self.p, self.sampler)
+        except ValueError as error:  # a user's logprob may refuse points that it would not draw
+            return _Truth(obstacle=f"it cannot be integrated, since {error}")
+
+    def closed_form(self, name: str) -> Summary | None:
+        """On q's own draws, three means follow from the KL and from p's mass outside q."""
+        if self._base:
+            return self._base.closed_form(name)
+        outside, quadrature = self.mass_outside, self._truth.quadrature
+        means = {"k1": self.kl, "k3": self.kl - outside, "ratio": 0.0 - outside}
+        if name not in means or self.sampler is not self.q:
+            return None
+        if quadrature is None:
+            return UNKNOWN._replace(mean=means[name])
+        return quadrature.summary(named(name), means[name])
+
+    def integrate(self, estimator: Estimator) -> Summary | None:
+        if self._base and estimator.reads == "log-ratio":
+            return self._base.integrate(estimator)
+        return self._truth.quadrature.summary(estimator) if self._truth.quadrature else UNKNOWN
+
+    @np.errstate(all="ignore")
+    def draw(self, rng: np.random.Generator, size: int, logprobs: bool) -> Draws:
+        x = self.sampler.sample((size,), rng=rng)
+        q, p = self.q._logprob_anywhere(x), self.p._logprob_anywhere(x)
+        is_odd = ~np.isfinite(q) | ~(p < math.inf)
+        if is_odd.any() and self.q._space == Space((), is_discrete=False):
+            # Rounding may put a draw on an edge, where a density is 0 or inf.
+            x = np.asarray(x, float)
+            is_undrawable = ~np.isfinite(self.sampler._logprob_anywhere(x))
+            on_edge = is_odd & (is_undrawable | np.isposinf(q) | np.isposinf(p))
+            if on_edge.any():
+                x = np.where(on_edge, self._moved_inwards(x), x)
+                q, p = self.q._logprob_anywhere(x), self.p._logprob_anywhere(x)
+                warnings.warn(_NUDGED_INSIDE, ExactnessWarning, stacklevel=1)
+        elif self.sampler is self.q and not np.isfinite(q).all():
+            warnings.warn(_LEFT_ON_THE_EDGE, ExactnessWarning, stacklevel=1)
+        return Draws.of(q, p)
+
+    def _moved_inwards(self, x: Floats) -> Floats:
+        middle = self.sampler._outline().landmarks.mean()
+        return np.asarray(x + np.maximum(2 * np.spacing(np.abs(x)), 1e-307) * np.sign(middle - x))
+
+
+def _integrated(q: Distribution, p: Distribution, sampler: Distribution) -> _Truth:
+    """Integrate for the KL, once every density is seen to have a mass of 1."""
+    drawn = Quadrature.of(sampler, q, p)
+    own = drawn if sampler is q else Quadrature(drawn.q, drawn.q, drawn.p)
+    mass, outside = own.masses_of_p()
+    if not is_one(mass, p._is_known_normalised):
+        outside = math.nan
+    # A library's p may be beyond the quadrature where q has no mass, and still give the KL.
+    is_sound = not math.isnan(outside) or (p._is_known_normalised and math.isnan(mass))
+    is_sound = is_sound and is_one(own.mass(), q._is_known_normalised)
+    if drawn is not own:
+        is_sound = is_sound and is_one(drawn.mass(), sampler._is_known_normalised)
+    if not is_sound:
+        return _Truth(
+            obstacle="a density does not integrate to 1: it is not normalised, or it "
+            "underflows or loses its digits where the other has mass"
+        )
+    kl = own.mean(named("k1"))
+    if not kl > _SMALL_KL:
+        by_k3 = own.mean(named("k3")) + outside
+        kl = by_k3 if by_k3 < math.inf else kl
+    if not kl > -1e-12:
+        return _Truth(obstacle="its integral did not converge")
+    return _Truth(max(kl, 0.0), outside, drawn)

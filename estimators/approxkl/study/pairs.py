@@ -1,25 +1,139 @@
-"""A config's `[[pairs]]`: two distributions, perhaps a sampler, and a grid of their parameters."""
+"""A config's `[[pairs]]`: two distributions, perhaps a sampler, and a grid of their parameters.
+
+The sides stay plain tables until a point of the grid is wanted. Each sweep's value is then written
+into them, and `families` builds them. A caption is made the same way, with symbols for values.
+"""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeAlias
+from typing import Annotated, Any, Literal, Self, TypeAlias
 
+import numpy as np
 from pydantic import AfterValidator, Field, PrivateAttr, model_validator
 
 from approxkl._core import checks
-from approxkl.distributions.base import Distribution, Pair, stream_key
+from approxkl._core.text import listed
+from approxkl.distributions.base import Pair, stream_key
 from approxkl.distributions.pairing import as_distribution, pair_of
 from approxkl.simulation.jobs import Row
-from approxkl.study.family import Context, KeyPath, family_of
-from approxkl.study.grids import Grid
+from approxkl.simulation.scores import COLUMNS
+from approxkl.study.families import Context, KeyPath, described, family_of, object_name
+from approxkl.study.grids import Axis, Grid
 from approxkl.study.schema import SEVERAL, Keys, under
-from approxkl.study.sweeps import Sweep
-from approxkl.study.wording import describe_pair, object_name, parameter_words
 
 MAX_POINTS = 10_000
-_SIDES = ("q", "p", "sampler")
+MAX_SWEEP = 1000
+# A bare key of one of these names gets the column `sweep.KEY`, since results have its own.
+RESULT_COLUMNS = {
+    *COLUMNS,
+    *("pair", "parameter", "setting", "point", "label", "warned", "coefficient"),
+    *("inputs", "type", "length", "penalty", "placement", "weight", "staleness", "angle"),
+    *("width", "unreliable", "unit", "weighted", "aggregate", "blind", "phrase", "key"),
+}
+Range = Annotated[list[float], Field(min_length=3, max_length=3)]
+_WHOLE_KEYS = ("dimension", "size", "top_k", "max_length", "index", "seed")
+
+# By key: its words, in which {} stands for the side that it belongs to, and its symbol.
+_PARAMETERS = {
+    "mean": ("{}mean", "μ"),
+    "std": ("{}standard deviation", "σ"),
+    "dimension": ("dimension", "d"),
+    "correlation": ("{}correlation", "ρ"),
+    "prob": ("{}chance of one token", "θ"),
+    "size": ("vocabulary size", "V"),
+    "exponent": ("Zipf exponent", "s"),
+    "concentration": ("{}concentration", "α"),
+    "scale": ("noise on {}logits", "ε"),
+    "temperature": ("{}temperature", "T"),
+    "top_k": ("top-k cut", "k"),
+    "top_p": ("top-p cut", "P"),
+    "max_length": ("longest sequence", "L"),
+    "stop": ("{}chance to stop", "h"),
+    "index": ("position", "i"),
+    "seed": ("{}seed", "j"),
+    "weights": ("{}weight of component {number}", "w"),
+}
+_SCIPY_PARAMETERS = {
+    "loc": ("{}location", "μ"),
+    "scale": ("{}scale", "σ"),
+    "df": ("{}degrees of freedom", "ν"),
+    "mu": ("{}mean", "μ"),
+}
+_OWNERS = {"q": "q's ", "p": "p's ", "sampler": "the sampler's "}
+
+
+class Sweep(Keys):
+    """One parameter of a pair, and the values to try."""
+
+    parameter: str  # such as "p.mean"; a bare key is set on every side that takes it
+    values: Annotated[list[float], SEVERAL, Field(max_length=MAX_SWEEP)] | None = None
+    geomspace: Range | None = None
+    linspace: Range | None = None
+    axis: Literal["parameter", "kl"] = "parameter"  # what figures put on x
+    label: str | None = None  # for axes and findings
+
+    @model_validator(mode="after")
+    def _has_values(self) -> Self:
+        if [self.values, self.geomspace, self.linspace].count(None) != 2:
+            raise ValueError("give one of values, geomspace and linspace")
+        if self.geomspace and not self.geomspace[0] * self.geomspace[1] > 0:
+            raise ValueError("geomspace cannot reach or cross 0: use linspace")
+        if ends := self.geomspace or self.linspace:
+            checks.count("the count in [from, to, count]", ends[2], most=MAX_SWEEP)
+        return self
+
+    @property
+    def column(self) -> str:
+        return f"sweep.{self.parameter}" if self.parameter in RESULT_COLUMNS else self.parameter
+
+    @property
+    def _key(self) -> str:
+        return self.parameter.split(".")[-1]
+
+    def grid(self) -> list[float]:
+        is_whole = self._key in _WHOLE_KEYS
+        if self.values is not None:
+            return [int(v) if is_whole and v == int(v) else v for v in self.values]
+        first, last, count = self.geomspace or self.linspace or []
+        values = (np.geomspace if self.geomspace else np.linspace)(first, last, int(count))
+        # Twelve digits drop the rounding, which differs between machines.
+        return list(dict.fromkeys(round(v) if is_whole else float(f"{v:.12g}") for v in values))
+
+    def wording(self) -> tuple[str, str]:
+        """Return the parameter's words and symbol, such as "p's mean" and μ."""
+        *parents, key = self.parameter.split(".")
+        number = ""
+        if key.isdigit() and parents:
+            number, key = str(int(key) + 1), parents.pop()
+        owner = _OWNERS.get(parents[0], "") if parents else ""
+        is_scipy = "parameters" in parents or key not in _PARAMETERS
+        known = _SCIPY_PARAMETERS if is_scipy else _PARAMETERS
+        words, symbol = owner + key.replace("_", " "), key[:1]
+        if key in known:
+            template, symbol = known[key]
+            words = template.format(owner, number=number)
+        index = parents[parents.index("components") + 1] if "components" in parents[:-1] else ""
+        if index.isdigit():
+            words += f" in component {int(index) + 1}"
+        return words, symbol
+
+    def as_axis(self) -> Axis:
+        words, symbol = self.wording()
+        return Axis(
+            self.column,
+            self.label or words,
+            self.grid(),
+            symbol="" if self.label else symbol,
+            is_by_kl=self.axis == "kl",
+            is_whole=self._key in _WHOLE_KEYS,
+            is_ordered=self._key not in ("index", "seed"),
+        )
+
+    def resolved(self) -> Row:
+        keys = self.model_dump(include={"parameter", "axis", "label"}, exclude_none=True)
+        return keys | {"values": self.grid()}
 
 
 def _table_or_object(side: Any) -> Any:
@@ -28,11 +142,11 @@ def _table_or_object(side: Any) -> Any:
     return side if isinstance(side, dict) else as_distribution(side, "it")
 
 
+def _side_or_p(sampler: Any) -> Any:
+    return sampler if sampler is None or sampler == "p" else _table_or_object(sampler)
+
+
 Side: TypeAlias = Annotated[Any, AfterValidator(_table_or_object)]
-Sampler: TypeAlias = Annotated[
-    Any,
-    AfterValidator(lambda side: side if side is None or side == "p" else _table_or_object(side)),
-]
 
 
 class Published(Keys):
@@ -49,11 +163,13 @@ class Point:
     pair: Pair
 
 
-class PairKeys(Keys):
+class PairConfig(Keys):
+    """One entry of `[[pairs]]`."""
+
     name: str = ""
     q: Side
     p: Side
-    sampler: Sampler = None
+    sampler: Annotated[Any, AfterValidator(_side_or_p)] = None
     sweep: Annotated[list[Sweep], SEVERAL] | None = None
     true_kl: Annotated[float, Field(ge=0)] | None = None
     published: dict[str, Published] = Field(default_factory=dict)
@@ -61,11 +177,11 @@ class PairKeys(Keys):
 
     @model_validator(mode="after")
     def _is_one_grid(self) -> Self:
-        size = math.prod(len(sweep.grid()) for sweep in self.sweep or ())
+        size = math.prod(len(sweep.grid()) for sweep in self.sweeps)
         checks.count("the number of points in the sweep", size, most=MAX_POINTS)
         if self.true_kl is not None and self.sweep:
             raise ValueError("one true_kl cannot hold over a sweep: write a pair for each value")
-        if any(sweep.axis == "kl" for sweep in (self.sweep or ())[1:]):
+        if any(sweep.axis == "kl" for sweep in self.sweeps[1:]):
             raise ValueError("only the first sweep is on x, so only it can have axis = 'kl'")
         return self
 
@@ -75,21 +191,33 @@ class PairKeys(Keys):
         return keys
 
     @property
+    def sweeps(self) -> list[Sweep]:
+        return self.sweep or []
+
+    @property
     def grid(self) -> Grid:
-        axes = [sweep.as_axis() for sweep in self.sweep or ()]
-        symbols = [axis.symbol for axis in axes]
-        primes = ["′" * symbols[:at].count(one) * bool(one) for at, one in enumerate(symbols)]
-        axes = [replace(a, symbol=a.symbol + more) for a, more in zip(axes, primes, strict=True)]
+        axes, symbols = [], list[str]()
+        for sweep in self.sweeps:
+            axis = sweep.as_axis()
+            axes.append(replace(axis, symbol=_primed(axis.symbol, symbols)))
+            symbols.append(axis.symbol)
         return Grid(self.name, axes)
 
     @property
     def description(self) -> str:
-        symbols, varying = dict[str, Any](), []
-        for sweep, axis in zip(self.sweep or (), self.grid.axes, strict=True):
-            symbol = axis.symbol or parameter_words(sweep.parameter)[1]
-            symbols[axis.column] = symbol = symbol + "′" * list(symbols.values()).count(symbol)
+        """Describe the sides, with a symbol for each swept value."""
+        symbols, varying = dict[str, str](), []
+        for sweep, axis in zip(self.sweeps, self.grid.axes, strict=True):
+            symbol = _primed(axis.symbol or sweep.wording()[1], list(symbols.values()))
+            symbols[axis.column] = symbol
             varying.append(axis.symbol or f"{symbol} ({axis.label})")
-        return describe_pair(self._sides(symbols), varying)
+        sides = self._sides(symbols)
+        text = f"q is {described(sides['q'], 'p')}, and p is {described(sides['p'], 'q')}"
+        if "sampler" in sides:
+            text += f"; the draws come from {described(sides['sampler'], 'q')}"
+        if varying:
+            text += f", as {listed(varying)} {'varies' if len(varying) == 1 else 'vary'}"
+        return text
 
     def at(self, place: Mapping[str, float]) -> Point:
         """Build the pair, given a value for each of the grid's columns."""
@@ -108,7 +236,7 @@ class PairKeys(Keys):
         """Return the keys with every default filled in, as they are at the grid's start."""
         sides = self._sides(self.grid.places()[0])
         keys = {"name": self.name} | {name: _with_defaults(side) for name, side in sides.items()}
-        if sweeps := [sweep.resolved() for sweep in self.sweep or ()]:
+        if sweeps := [sweep.resolved() for sweep in self.sweeps]:
             keys["sweep"] = sweeps if len(sweeps) > 1 else sweeps[0]
         return keys | self.model_dump(include={"true_kl", "published"}, exclude_none=True)
 
@@ -120,36 +248,45 @@ class PairKeys(Keys):
     def holds_objects(self) -> bool:
         return any(not isinstance(part, dict | str) for _, part in self._parts())
 
+    def _given_sides(self) -> dict[str, Any]:
+        sides = {"q": self.q, "p": self.p, "sampler": self.sampler}
+        return {name: side for name, side in sides.items() if side is not None}
+
     def _parts(self) -> list[tuple[KeyPath, Any]]:
         """Return each side, and each distribution within one, with its path."""
-        parts: list[tuple[KeyPath, Any]] = [((name,), getattr(self, name)) for name in _SIDES]
-        for path, part in parts:
+        parts: list[tuple[KeyPath, Any]] = [((k,), v) for k, v in self._given_sides().items()]
+        for path, part in parts:  # which grows as tables are opened
             if _is_table(part):
                 with under(_dotted(path)):
                     parts += [(path + at, one) for at, one in family_of(part).parts(part).items()]
         return [(path, part) for path, part in parts if part is not None]
 
-    def _sides(self, place: Mapping[str, float]) -> dict[str, Any]:
-        sides = {name: getattr(self, name) for name in _SIDES if getattr(self, name) is not None}
-        known = {
-            _dotted(path + key): path + key
-            for path, part in (self._parts() if self.sweep else ())
-            if _is_table(part)
-            for key in family_of(part).sweepable(part)
-        }
-        free = dict(known)
-        for sweep in self.sweep or ():
-            targets = [name for name, path in known.items() if sweep.parameter in (name, path[-1])]
-            if not targets:
-                cure = checks.suggestion(sweep.parameter, known) if known else "there is none"
-                if self.holds_objects():
-                    cure += ". An object cannot be swept: write it as a table with a family"
-                raise ValueError(f"sweep.parameter: unknown parameter {sweep.parameter!r}: {cure}")
-            for name in targets:
-                if name not in free:
-                    raise ValueError(f"sweep: {name} is swept twice: drop one")
-                sides = _with(sides, free.pop(name), place[sweep.column])
+    def _sides(self, place: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the sides, with each swept key set to what `place` holds for its column."""
+        sides, swept = self._given_sides(), set()
+        for sweep in self.sweeps:
+            for path in self._keys_called(sweep.parameter):
+                if path in swept:
+                    raise ValueError(f"sweep: {_dotted(path)} is swept twice: drop one")
+                swept.add(path)
+                sides = _with(sides, path, place[sweep.column])
         return sides
+
+    def _keys_called(self, parameter: str) -> list[KeyPath]:
+        """Return the key at a dotted path, or every key of a bare name."""
+        tables = [(path, part) for path, part in self._parts() if _is_table(part)]
+        known = [path + key for path, table in tables for key in family_of(table).sweepable(table)]
+        if found := [path for path in known if parameter in (_dotted(path), path[-1])]:
+            return found
+        cure = checks.suggestion(parameter, map(_dotted, known)) if known else "there is none"
+        if self.holds_objects():
+            cure += ". An object cannot be swept: write it as a table with a family"
+        raise ValueError(f"sweep.parameter: unknown parameter {parameter!r}: {cure}")
+
+
+def _primed(symbol: str, earlier: list[str]) -> str:
+    """Add a prime for each earlier use of a symbol."""
+    return symbol + "′" * earlier.count(symbol) if symbol else ""
 
 
 def _is_table(part: Any) -> bool:
@@ -175,10 +312,13 @@ def _with_defaults(side: Any) -> Any:
     if isinstance(side, str):
         return side
     if not isinstance(side, dict):  # no file can name an object, so it is only identified
-        one: Distribution = as_distribution(side)
+        one = as_distribution(side)
         return {"object": object_name(one), "hash": f"{stream_key(one):x}"}
     family = family_of(side)
     keys = {key: value for key, value in family.read(side) if value is not None}
     for path, part in family.parts(side).items():
         keys = _with(keys, path, _with_defaults(part))
     return keys
+
+
+PairKeys = PairConfig  # MOVED

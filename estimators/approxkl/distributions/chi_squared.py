@@ -1,8 +1,9 @@
-"""The law of a Gaussian log-ratio: a quadratic form in independent standard normals z,
+"""The generalised chi-squared law of a Gaussian log-ratio. For independent standard normals z,
 
     d = mean + Σ [b z + a (z² − 1)],
 
 whose cumulant function is K(t) = t·mean + Σ [t²b²/(2(1 − 2ta)) − ta − ½ log(1 − 2ta)].
+The moments of k1 and k2 are cumulants, E[rᵗ] is exp K(t), and P(d > 0) comes from inverting K.
 """
 
 import decimal
@@ -18,7 +19,7 @@ from approxkl.distributions.base import UNKNOWN, Summary
 # Within rounding of the point where E[rᵗ] diverges, as for a std of √2, call it divergent.
 _AT_THE_POLE = 1e-12
 # Below this a, p is so narrow along an axis that the axis's terms cancel against the mean.
-SHARP = -100.0
+_SHARP = -100.0
 _MOST_STEPS = 20_000  # of the inversion, which takes a few hundred where it works
 
 
@@ -44,9 +45,10 @@ class QuadraticForm:
 
         Such an axis adds a(z + b/2a)² to this, a form in which nothing cancels.
         """
-        a, b, is_sharp = self.square, self.linear, self.square < SHARP
+        a, b, is_sharp = self.square, self.linear, self.square < _SHARP
         drops = (a + b * b / (4 * a))[is_sharp]
-        if is_sharp.any() and self.is_normalised and (precision := 1 - 2 * a).min() > 1e-8:
+        precision = 1 - 2 * a
+        if is_sharp.any() and self.is_normalised and precision.min() > 1e-8:
             peaks = np.log(precision) / 2 + b * b / precision / (-4 * a)
             means = np.log(precision) / 2 - b * b / (2 * precision) + a
             return float(np.where(is_sharp, peaks, means).sum())
@@ -56,17 +58,12 @@ class QuadraticForm:
         return Summary(0.0 - self.mean, self._variance, self.prob_positive())
 
     def k2(self) -> Summary:
-        mean, second, a, b = (
-            np.float64(self.mean),
-            np.float64(self._variance),
-            self.square,
-            self.linear,
-        )
+        a, b = self.square, self.linear
+        mean, second = np.float64(self.mean), np.float64(self._variance)  # whose powers may be inf
         third, fourth = (6 * a * b**2 + 8 * a**3).sum(), (48 * a**2 * (b**2 + a**2)).sum()
         variance = fourth / 4 + second**2 / 2 + mean * third + mean**2 * second
-        return Summary(
-            float(second + mean**2) / 2, math.inf if np.isnan(variance) else float(variance), 0.0
-        )
+        expected = float(second + mean**2) / 2
+        return Summary(expected, math.inf if np.isnan(variance) else float(variance), 0.0)
 
     def k3(self) -> Summary:
         return Summary(*self._ratio_moments(minus_log=True), 0.0)
@@ -91,19 +88,18 @@ class QuadraticForm:
         size = max(np.abs(self.linear).max(), np.abs(self.square).max(), 1e-150)
         digits = 40 + int(4 * abs(math.log10(size)))
         with decimal.localcontext(decimal.Context(prec=digits, traps=[])):
-            terms = [
-                (Decimal(a), Decimal(b) ** 2) for a, b in zip(self.square, self.linear, strict=True)
-            ]
-            mean = Decimal(self.mean)
-            if not math.isnan(level := self._level):
-                mean = sum((a + bb / (4 * a) for a, bb in terms if a < SHARP), Decimal(level))
+            axes = zip(self.square, self.linear, strict=True)
+            terms = [(Decimal(a), Decimal(b) ** 2) for a, b in axes]
+            mean, level = Decimal(self.mean), self._level
+            if not math.isnan(level):
+                mean = sum((a + bb / (4 * a) for a, bb in terms if a < _SHARP), Decimal(level))
 
             def mean_of_power(t: int) -> Decimal:
                 exponent = sum((t * t * bb / (2 - 4 * t * a) - t * a for a, bb in terms), t * mean)
                 return exponent.exp() / Decimal(math.prod(1 - 2 * t * a for a, _ in terms)).sqrt()
 
             ratio = mean_of_power(1)
-            expected = float(ratio - 1 - minus_log * mean)
+            expected = float(ratio - 1 - mean if minus_log else ratio - 1)
             if 1 - 4 * self.square.max() <= _AT_THE_POLE:
                 return expected, math.inf
             variance = mean_of_power(2) - ratio**2
@@ -115,11 +111,12 @@ class QuadraticForm:
             return expected, math.inf if variance.is_nan() else max(0.0, float(variance))
 
     def prob_positive(self) -> float:
+        """Return P(d > 0), which is the chance that k1 is negative."""
         scale = max(np.abs(self.linear).max(), np.abs(self.square).max())
         if scale == 0:
             return float(self.mean > 0)
         a, b, level = self.square / scale, self.linear / scale, self._level / scale
-        is_sharp = self.square < SHARP
+        is_sharp = self.square < _SHARP
         if math.isnan(level):
             return math.nan
         if a.size > 1:
@@ -130,10 +127,12 @@ class QuadraticForm:
 
 
 def _above(z: float) -> float:
+    """Return a standard normal's upper tail."""
     return math.erfc(z / math.sqrt(2)) / 2
 
 
 def _prob_within(centre: float, reach: float) -> float:
+    """Return P(|z − centre| < reach)."""
     if reach < 1e-6:  # the two tails would cancel
         return 2 * reach * math.exp(-centre * centre / 2) / math.sqrt(2 * math.pi)
     return _above(centre - reach) - _above(centre + reach)
@@ -143,7 +142,8 @@ def _prob_positive_in_one_dimension(a: float, b: float, c: float) -> float:
     """Return P(az² + bz + c > 0) for b ≥ 0."""
     if a == 0:
         return _above(-c / b)
-    if (discriminant := b * b - 4 * a * c) <= 0:
+    discriminant = b * b - 4 * a * c
+    if discriminant <= 0:
         return float(a > 0)
     half = -(b + math.sqrt(discriminant)) / 2  # the form of the roots that does not cancel
     low, high = sorted((half / a, c / half))
@@ -168,9 +168,8 @@ def _prob_positive_by_inversion(a: Floats, b: Floats, level: float, is_sharp: Fl
     high = min(far, (1 - 1e-14) / (2 * a.max())) if a.max() > 0 else far
     if slope(high).real <= 0:
         return 0.0
-    saddle = math.exp(
-        optimize.brentq(lambda s: slope(math.exp(s)).real, -700, math.log(high), xtol=1e-14)
-    )
+    root = optimize.brentq(lambda s: slope(math.exp(s)).real, -700, math.log(high), xtol=1e-14)
+    saddle = math.exp(root)
     gap = 1 - 2 * saddle * a
     terms = np.where(is_sharp, b**2 / (4 * a * gap), saddle * b**2 / (2 * gap) - a)
     peak = saddle * level + (saddle * terms - np.log(gap) / 2).sum()
