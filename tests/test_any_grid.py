@@ -14,7 +14,8 @@ from pytest import approx
 from scipy import special, stats
 
 import approxkl as akl
-from approxkl.study import added, loading, running
+from approxkl.study import checkpoint, provenance
+from approxkl.study.config import load
 from approxkl.study.figures.results import Results
 from approxkl.study.grids import Grid
 from approxkl.study.kinds.moments.scoreboard import scored
@@ -74,7 +75,7 @@ def test_every_one_word_column_of_a_pair_study_is_reserved():
     for path in ROOT.glob("results/*/table.csv"):
         config = json.loads(path.with_name("manifest.json").read_bytes())["config"]
         words = {name for name in pd.read_csv(path, nrows=0) if name.isalpha()}
-        swept = {axis.column for grid in loading.load(config).study.grids for axis in grid.axes}
+        swept = {axis.column for grid in load(config).grids for axis in grid.axes}
         assert "pairs" not in config or words - swept <= RESULT_COLUMNS
 
 
@@ -128,6 +129,12 @@ def test_a_map_needs_two_parameters():
     assert result.figures["map"].axes[0].get_ylabel() == "capped's cap"
 
 
+def checkpoint_of(config, out):
+    study = load(config)
+    lineup = study.lineup()
+    return checkpoint.path_for(out, study, lineup, provenance.described(study, lineup))
+
+
 FROM_FILES = """
 samples = 10
 figures = "bias"
@@ -148,8 +155,7 @@ def test_npy_files_are_found_beside_the_config_and_hashed(tmp_path):
         assert akl.run_study(config, out=tmp_path / "out").table.true_kl[0] == approx(math.log(2))
         inputs = json.loads((tmp_path / "out/mine/manifest.json").read_bytes())["inputs"]
         assert inputs["data/policy.npy"] == hashlib.sha256(policy.read_bytes()).hexdigest()
-        plan = running.Plan.of(loading.load(config), added.AddedEstimators(), tmp_path / "out")
-        checkpoints.add(plan.checkpoint)
+        checkpoints.add(checkpoint_of(config, tmp_path / "out"))
     assert len(checkpoints) == 2 and len(inputs) == 2
     for save, words in [
         (lambda: np.save(policy, np.array([{}, {}])), "numbers"),
@@ -180,9 +186,7 @@ def test_a_python_config_takes_arrays_and_objects(tmp_path):
         0,
     ]
     assert akl.run_study(config, out=tmp_path).table.true_kl.tolist() == approx(expected)
-    assert (
-        running.Plan.of(loading.load(config), added.AddedEstimators(), tmp_path).checkpoint is None
-    )
+    assert checkpoint_of(config, tmp_path) is None
 
 
 def test_every_figure_copes_with_an_unknown_truth(tmp_path):
@@ -286,10 +290,10 @@ def test_a_function_trains_as_its_built_in_twin_does_and_may_diverge():
 def test_vary_on_the_command_line(cli):
     Path("a.toml").write_text(SMALL)
     Path("mine.py").write_text("def times(a, b, by=1):\n    return by * (a - b)\n")
-    mine = "--estimator", "capped=mine.py:times", "--estimator", "verl/low_var_kl"
-    assert cli("run", "a.toml", *mine, "--vary", "capped.by=1,2.5")[0] == 0
+    mine = "--estimator", "scaled=mine.py:times", "--estimator", "verl/low_var_kl"
+    assert cli("run", "a.toml", *mine, "--vary", "scaled.by=1,2.5")[0] == 0
     table = pd.read_csv("results/a/table.csv").query("`p.mean` == 1")
-    assert table.dropna(subset="capped.by").exact_std.tolist() == approx([1, 2.5])
+    assert table.dropna(subset="scaled.by").exact_std.tolist() == approx([1, 2.5])
     assert "verl/low_var_kl" in set(table.estimator)
     for spec, words in {
         "k3.cap=1": "takes none",
@@ -301,10 +305,10 @@ def test_vary_on_the_command_line(cli):
         assert status == 2 and words in error
 
 
-def test_a_users_label_may_be_that_of_a_newer_built_in():
+def test_a_users_label_cannot_be_that_of_a_built_in():
     config = {"samples": 10, "estimators": "capped", "figures": "bias", "pairs": TOKENS}
-    table = akl.run_study(config, estimators={"capped": akl.k1}).table
-    assert table.estimator.tolist() == ["built-in capped", "capped"]
+    with pytest.raises(ValueError, match="built-in"):
+        akl.run_study(config, estimators={"capped": akl.k1})
 
 
 def test_the_scoreboard_shows_ties_and_ranks_only_what_it_can_trust():
