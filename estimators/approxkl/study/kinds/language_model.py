@@ -1,15 +1,21 @@
-"""`kind = "language-model"`: estimators on recorded rollouts, against the recorded exact KL."""
+"""`kind = "language-model"`: estimators on recorded rollouts, against the recorded exact KL.
+
+The table has two parts. On the *whole file*, each estimator is set beside the exact KL at the same
+positions, which shows its bias. On *resampled* batches, it gets an RMSE and a coverage by size.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
+import pandas as pd
 
 from approxkl._arrays import Floats
+from approxkl._core.text import listed
 from approxkl.catalog.bracket import t_quantile
 from approxkl.catalog.estimator import Estimator
 from approxkl.catalog.selection import as_estimators
@@ -18,20 +24,26 @@ from approxkl.inference.estimation import judge
 from approxkl.inference.sample import Sample, gather
 from approxkl.io.reading import EXAMPLE, read_rollouts
 from approxkl.io.rollouts import Rollouts
+from approxkl.plot.charts import Panel, points
 from approxkl.simulation import contests, scores
 from approxkl.simulation.jobs import Job, Row, stream
 from approxkl.study.families import Positive
+from approxkl.study.figures.measures import measured
+from approxkl.study.figures.parameters import along_parameters
+from approxkl.study.figures.pivots import name_of, unused
+from approxkl.study.figures.ranking import by_rmse, standings
 from approxkl.study.figures.results import Results
 from approxkl.study.files import Presentation
 from approxkl.study.kind import Study, View
-from approxkl.study.kinds import language_model_figures as language_model
-from approxkl.study.kinds.language_model_figures import EXACT, RESAMPLED, WHOLE
 from approxkl.study.lineup import Lineup
 from approxkl.study.schema import SEVERAL, under, whole
-from approxkl.tables.sheets import sheet_of
+from approxkl.tables.numbers import Number, measurement, number
+from approxkl.tables.sheets import Sheet, sheet_of
 
-_CLEAR = 0.9973  # the confidence of three standard errors
-_FOLDS = 32  # of a jackknife, at most
+_EXACT = "rao-blackwell"  # the estimator whose value at each position is the exact KL there
+_WHOLE, _RESAMPLED = "whole file", "resampled"  # in the column `batch`
+_THREE_SIGMA = 0.9973  # as a confidence
+_MOST_FOLDS = 32  # of a jackknife
 
 
 class LanguageModelStudy(Study):
@@ -55,99 +67,160 @@ class LanguageModelStudy(Study):
                 raise ValueError(
                     "it needs sequences with exact_kl, as `approxkl record` saves them"
                 )
-            gather(rollouts.logprob, rollouts.ref_logprob, rollouts.mask, rollouts.groups)
+            prompts = _prompts(rollouts)
         clamped = Estimator("clamped k3", lambda d: np.minimum(k3_of(d.log_ratio), self.clamp))
         estimators = {
             **as_estimators(["k1", "k2", "k3"]),
             clamped.name: clamped,
-            **as_estimators(["auto", EXACT]),
+            **as_estimators(["auto", _EXACT]),
             **lineup.estimators,
         }
-        yield Job.of(partial(_whole, rollouts, estimators), {"batch": WHOLE})
+        given = rollouts, prompts, estimators
+        yield Job.of(partial(_whole_rows, *given), {"batch": _WHOLE})
         for size in self.sequences:
-            yield Job.of(partial(self._resampled, rollouts, estimators, size), {"batch": RESAMPLED})
-
-    @np.errstate(all="ignore")
-    def _resampled(
-        self, rollouts: Rollouts, estimators: Mapping[str, Estimator], size: int
-    ) -> list[Row]:
-        """Score batches against the exact KL, less the error that the file has by chance.
-
-        Batches centre on an estimator's value for the whole file, so that error would otherwise
-        pass for a bias, which no size of batch removes.
-        """
-        rng, prompts = stream(self.seed, size), _prompts(rollouts)
-        whole, batches, drawn = _whole(rollouts, estimators), [], 0
-        for _ in range(self.replicates):
-            batch = _drawn(prompts, size, rng)
-            sample, exact = _sample(rollouts, batch)
-            batches.append([_estimated(one, sample, exact) for one in estimators.values()])
-            drawn += len(batch)
-        is_biased = [
-            _shows_bias(one, row, len(prompts))
-            for one, row in zip(estimators.values(), whole, strict=True)
-        ]
-        chance = np.where(is_biased, 0.0, [row["bias"] for row in whole])
-        centred = (np.array(batches) - chance[:, None]).transpose(1, 2, 0)
-        cell = {"sequences": size, "prompts": drawn / self.replicates}
-        rows = _scored([scores.Answers(*one) for one in centred], estimators, whole)
-        for row, one, on_file, counts in zip(
-            rows, estimators.values(), whole, is_biased, strict=True
-        ):
-            if counts:  # its bias is known only as well as the file knows it
-                doubt = abs(on_file["bias"]) * on_file["bias_se"] / row["rmse"] ** 2
-                for name in ("rmse", "mse_ratio", "rmse_over_best"):
-                    more = doubt * row[name] * (2 if name == "mse_ratio" else 1)
-                    row[f"{name}_se"] = np.hypot(row[f"{name}_se"], more)
-            elif not one.is_blend and on_file["bias_se"] > row["rmse"]:
-                row["reliable"] = False  # a bias that the file cannot show may be most of the error
-        rows = scores.with_baseline_doubt(rows, list(estimators).index("k3"))
-        return [cell | row for row in rows]
+            yield Job.of(partial(_resampled_rows, self, *given, size), {"batch": _RESAMPLED})
 
     def views(self, results: Results) -> list[View]:
         models = "q is SmolLM2-135M-Instruct, and p is its base model."
         if self.file is not None:
             models = f"q and p are the policy and the reference in {Path(self.file).name}."
-        size = language_model.size_of(results)
+        size = _size_of(results)
         return [
-            partial(language_model.estimates, models=models, size=size),
-            partial(language_model.rmse, models=models, size=size, replicates=self.replicates),
-            self.tables,
+            partial(_estimates, models=models, size=size),
+            partial(_rmse, models=models, size=size, replicates=self.replicates),
+            partial(_tables, title=self.title),
         ]
 
-    def tables(self, results: Results) -> Presentation:
-        table = results.printed
-        whole, batches = (
-            table[table["batch"] == b].drop(columns="batch") for b in (WHOLE, RESAMPLED)
-        )
-        sheets = [
-            sheet_of(
-                whole,
-                f"{self.title}: the whole file",
-                ["sequences", "tokens", "true_kl", "estimator"],
-            ),
-            sheet_of(
-                batches,
-                f"{self.title}: resampled batches, seed {self.seed}",
-                ["true_kl", "sequences", "prompts", "estimator"],
-            ),
-        ]
-        return replace(language_model.headline(results), sheets=sheets)
+
+@dataclass(frozen=True)
+class _Batch:
+    """The tokens of some prompts, and the exact KL at each."""
+
+    sample: Sample
+    exact: Floats
+
+    @classmethod
+    def of(cls, rollouts: Rollouts, prompts: list[Floats]) -> "_Batch":
+        rows = np.concatenate(prompts)
+        groups = np.arange(len(prompts)).repeat(list(map(len, prompts)))
+        arrays = rollouts.logprob[rows], rollouts.ref_logprob[rows], rollouts.mask[rows]
+        sample = gather(*arrays, groups, on_policy=rollouts.on_policy)
+        return cls(sample, rollouts.exact_kl[rows][sample.batch.counted].astype(float))
+
+    def values(self, estimator: Estimator) -> Floats:
+        """Return a value for each token; but a user's per-batch estimator has only one."""
+        return self.exact if estimator.reads == "tokens" else self.sample.values(estimator)
+
+    def estimate(self, estimator: Estimator) -> tuple[Any, Any, Any]:
+        """Return the value, and the ends of its 95% interval."""
+        if estimator.adapts:
+            found = judge(self.sample, estimator)
+            return found.value, found.low, found.high
+        values, clusters = self.values(estimator), self.sample.clusters
+        value, stderr = clusters.mean(values) if values.ndim else (values, math.nan)
+        return scores.Answers.around(value, stderr, clusters.count)[:3]
 
 
 def _prompts(rollouts: Rollouts) -> list[Floats]:
     """Return each prompt's rows. Without two prompts to draw from, each row stands alone."""
-    rows = np.flatnonzero(rollouts.mask.any(axis=1))
     arrays = rollouts.logprob, rollouts.ref_logprob, rollouts.mask, rollouts.groups
-    whole = gather(*arrays, exact_kl=rollouts.exact_kl).clusters
-    if whole.cluster is None or whole.count < 2:
+    clusters = gather(*arrays, exact_kl=rollouts.exact_kl).clusters
+    rows, prompt = np.flatnonzero(rollouts.mask.any(axis=1)), clusters.cluster
+    if prompt is None or clusters.count < 2:
         return list(rows[:, None])
-    return np.split(
-        rows[whole.cluster.argsort(kind="stable")], np.bincount(whole.cluster).cumsum()[:-1]
-    )
+    return np.split(rows[prompt.argsort(kind="stable")], np.bincount(prompt).cumsum()[:-1])
 
 
-def _drawn(prompts: list[Floats], size: int, rng: np.random.Generator) -> list[Floats]:
+@np.errstate(all="ignore")
+def _whole_rows(
+    rollouts: Rollouts, prompts: list[Floats], estimators: Mapping[str, Estimator]
+) -> list[Row]:
+    batch, rows = _Batch.of(rollouts, prompts), []
+    clusters = batch.sample.clusters
+    truth = clusters.mean(batch.exact)[0]
+    size = {"sequences": clusters.lengths.size, "tokens": batch.sample.size}
+    for one in estimators.values():
+        values = batch.values(one)
+        if values.ndim == 0:
+            row = {"reliable": False, "mean": float(values), "bias": values - truth}
+            row["bias_se"] = _jackknife_error(one, rollouts, prompts)
+        else:
+            found = judge(batch.sample, one, values=None if one.is_blend else values)
+            # The row measures a bias, so one is no reason to distrust it.
+            found = replace(found, doubts=tuple(d for d in found.doubts if d.code != "biased"))
+            row = {
+                "reliable": bool(found.is_reliable),
+                "low": float(found.low),
+                "high": float(found.high),
+                "mean": float(found.value),
+                "mean_se": float(found.stderr),
+                "bias": float(found.value) - truth,
+                "bias_se": clusters.mean(values - batch.exact)[1],
+                "std": values.std(ddof=1),
+                "negative_fraction": (values < 0).mean(),
+            }
+        rows.append({**size, **one.columns, "true_kl": truth, **row})
+    return rows
+
+
+def _jackknife_error(estimator: Estimator, rollouts: Rollouts, prompts: list[Floats]) -> float:
+    """Return the error of a per-batch estimator's bias, by leaving out some prompts at a time."""
+    folds, biases = min(len(prompts), _MOST_FOLDS), []
+    if folds < 2:
+        return math.nan
+    for fold in range(folds):
+        batch = _Batch.of(rollouts, [rows for at, rows in enumerate(prompts) if at % folds != fold])
+        biases.append(batch.values(estimator) - batch.exact.mean())
+    return float(np.std(biases) * math.sqrt(folds - 1))
+
+
+@np.errstate(all="ignore")
+def _resampled_rows(
+    study: LanguageModelStudy,
+    rollouts: Rollouts,
+    prompts: list[Floats],
+    estimators: Mapping[str, Estimator],
+    size: int,
+) -> list[Row]:
+    """Score batches against the exact KL, less the error that the file has by chance.
+
+    Batches centre on an estimator's value for the whole file, so that error would otherwise pass
+    for a bias, which no size of batch removes.
+    """
+    rng, count, baseline = stream(study.seed, size), study.replicates, list(estimators).index("k3")
+    whole = _whole_rows(rollouts, prompts, estimators)
+    truth, on_file = whole[0]["true_kl"], list(zip(estimators.values(), whole, strict=True))
+    estimates, prompts_drawn = [], 0
+    for _ in range(count):
+        drawn = _draw_prompts(prompts, size, rng)
+        batch = _Batch.of(rollouts, drawn)
+        estimates.append([batch.estimate(one) for one in estimators.values()])
+        prompts_drawn += len(drawn)
+
+    is_biased = [_shows_bias(one, row, len(prompts)) for one, row in on_file]
+    chance = np.where(is_biased, 0.0, [row["bias"] for row in whole])
+    centred = (np.array(estimates) - chance[:, None]).transpose(1, 2, 0)
+    answers = [scores.Answers(*one) for one in centred]
+    sums = scores.error_sums(answers, truth, baseline)
+    cell = {"sequences": size, "prompts": prompts_drawn / count}
+    rows = [
+        {**cell, **one.columns, "true_kl": truth, "reliable": file["reliable"]}
+        | scores.of_batches(own, sums[baseline], count)
+        for (one, file), own in zip(on_file, sums, strict=True)
+    ]
+    rows = contests.with_rmse_over_best(rows, contests.products(answers, truth), count, _EXACT)
+
+    for row, (one, file), has_bias in zip(rows, on_file, is_biased, strict=True):
+        if has_bias:  # which is known only as well as the file knows it
+            relative = abs(file["bias"]) * file["bias_se"] / row["rmse"] ** 2
+            for name, power in (("rmse", 1), ("mse_ratio", 2), ("rmse_over_best", 1)):
+                row[f"{name}_se"] = np.hypot(row[f"{name}_se"], relative * row[name] * power)
+        elif not one.is_blend and file["bias_se"] > row["rmse"]:
+            row["reliable"] = False  # a bias that the file cannot show may be most of the error
+    return scores.with_baseline_doubt(rows, baseline)
+
+
+def _draw_prompts(prompts: list[Floats], size: int, rng: np.random.Generator) -> list[Floats]:
     """Draw prompts until they fill a batch. None takes over half, since an interval needs two."""
     batch, left = [], size
     while left:
@@ -157,85 +230,142 @@ def _drawn(prompts: list[Floats], size: int, rng: np.random.Generator) -> list[F
     return batch
 
 
-def _sample(rollouts: Rollouts, prompts: list[Floats]) -> tuple[Sample, Floats]:
-    """Return these prompts' tokens, and the exact KL at each."""
-    rows, groups = np.concatenate(prompts), np.arange(len(prompts)).repeat(list(map(len, prompts)))
-    arrays = rollouts.logprob[rows], rollouts.ref_logprob[rows], rollouts.mask[rows]
-    sample = gather(*arrays, groups, on_policy=rollouts.on_policy)
-    return sample, rollouts.exact_kl[rows][sample.batch.counted].astype(float)
-
-
-def _scored(
-    answers: list[scores.Answers], estimators: Mapping[str, Estimator], whole: list[Row]
-) -> list[Row]:
-    truth, count, k3 = whole[0]["true_kl"], len(answers[0].value), list(estimators).index("k3")
-    sums = scores.error_sums(answers, truth, k3)
-    rows = [
-        one.columns
-        | {"true_kl": truth, "reliable": on_file["reliable"]}
-        | scores.of_batches(mine, sums[k3], count)
-        for one, on_file, mine in zip(estimators.values(), whole, sums, strict=True)
-    ]
-    return contests.with_rmse_over_best(rows, contests.products(answers, truth), count, EXACT)
-
-
 def _shows_bias(estimator: Estimator, whole: Row, prompts: int) -> bool:
     if estimator.is_blend and not whole["reliable"]:  # r's tail explains more than its error says
         return not math.isfinite(whole["bias"])
-    return not abs(whole["bias"]) <= t_quantile(_CLEAR, prompts) * whole["bias_se"]
+    return not abs(whole["bias"]) <= t_quantile(_THREE_SIGMA, prompts) * whole["bias_se"]
 
 
-def _values(estimator: Estimator, sample: Sample, exact: Floats) -> Floats:
-    """Return a value for each token; but a user's per-batch estimator has only one."""
-    return exact if estimator.reads == "tokens" else sample.values(estimator)
+# The figures.
+
+_METHOD = (
+    "Prompts are drawn first, with replacement, and each brings its sequences, up to half a batch. "
+    "An estimator's error on the whole file counts as bias only where it is clearly more than "
+    "chance. Resampling cannot show a tail that the file lacks."
+)
 
 
-def _estimated(estimator: Estimator, sample: Sample, exact: Floats) -> tuple[Any, Any, Any]:
-    """Return the value, and the ends of its 95% interval."""
-    if estimator.adapts:
-        found = judge(sample, estimator)
-        return found.value, found.low, found.high
-    values = _values(estimator, sample, exact)
-    value, stderr = sample.clusters.mean(values) if values.ndim else (values, math.nan)
-    return scores.Answers.around(value, stderr, sample.clusters.count)[:3]
+def _estimates(results: Results, models: str, size: str) -> Presentation:
+    rows = _part(results.table, _WHOLE)
+    if rows.empty:
+        return Presentation()
+    names, truth = rows["estimator"], rows["true_kl"].iloc[0]
+    has_ends = "low" in rows  # older folders hold only the error
+    if has_ends:
+        ends = {"low": rows["low"], "high": rows["high"]}
+        means = points(names, names, measured=rows["mean"], reliable=rows["reliable"], **ends)
+    else:
+        means = measured(rows, "mean", names, names)
+    title = f"the estimate, {'with its 95% interval' if has_ends else '± one standard error'}"
+
+    def dots(title: str, data: pd.DataFrame, label: str, exact: float) -> Panel:
+        return Panel(
+            title, data, "", label, kind="dots", yscale="linear", levels={"exact KL": exact}
+        )
+
+    errors = measured(rows, "bias", names, names)
+    panels = [
+        dots(title, means, "mean over tokens, nats", truth),
+        dots("its error, ± one standard error", errors, "estimate − exact KL, nats", 0),
+    ]
+    what = "Each estimate beside the exact KL at the same positions, from the whole vocabulary."
+    sample = f"The file has {size}. Errors are by prompt if it names prompts."
+    finding = _agreement(rows[names != _EXACT], truth)
+    chart = results.chart(
+        "estimates", what, panels, point=finding, distributions=models, sample=sample
+    )
+    return Presentation([chart], [finding])
 
 
-@np.errstate(all="ignore")
-def _whole(rollouts: Rollouts, estimators: Mapping[str, Estimator]) -> list[Row]:
-    prompts = _prompts(rollouts)
-    sample, exact = _sample(rollouts, prompts)
-    truth, rows = sample.clusters.mean(exact)[0], []
-    for one in estimators.values():
-        tokens = _values(one, sample, exact)
-        row: Row = {"sequences": sample.clusters.lengths.size, "tokens": sample.size}
-        row |= one.columns | {"true_kl": truth}
-        if not tokens.ndim:
-            row |= {"reliable": False, "mean": float(tokens), "bias": tokens - truth}
-            rows.append(row | {"bias_se": _jackknifed(one, rollouts, prompts)})
-            continue
-        found = judge(sample, one, values=None if one.is_blend else tokens)
-        # The row measures a bias, so one is no reason to distrust it.
-        found = replace(found, doubts=tuple(d for d in found.doubts if d.code != "biased"))
-        row |= {
-            "reliable": bool(found.is_reliable),
-            "low": float(found.low),
-            "high": float(found.high),
-            "mean": float(found.value),
-            "mean_se": float(found.stderr),
-            "bias": float(found.value) - truth,
-            "bias_se": sample.clusters.mean(tokens - exact)[1],
-        }
-        rows.append(row | {"std": tokens.std(ddof=1), "negative_fraction": (tokens < 0).mean()})
-    return rows
+def _agreement(rows: pd.DataFrame, truth: float) -> str:
+    clauses = [f"The exact KL is {number(truth)} nats a token"]
+    is_off = rows["reliable"] & (rows["bias"].abs() > 3 * rows["bias_se"])
+    if near := list(rows["estimator"][rows["reliable"] & ~is_off]):
+        verb = "agrees" if len(near) == 1 else "agree"
+        clauses.append(f"{listed(near)} {verb} with it to three standard errors")
+    for row in rows[is_off].to_dict("records"):
+        clauses.append(
+            f"{row['estimator']} misses it by {measurement(row['bias'], row['bias_se'])}"
+        )
+    if unreliable := list(rows["estimator"][~rows["reliable"]]):
+        clauses.append(f"the error of {listed(unreliable)} cannot be trusted")
+    return "; ".join(clauses) + "."
 
 
-def _jackknifed(estimator: Estimator, rollouts: Rollouts, prompts: list[Floats]) -> float:
-    """Return the error of a per-batch estimator's bias, by leaving out some prompts at a time."""
-    if (folds := min(len(prompts), _FOLDS)) < 2:
-        return math.nan
-    biases = []
-    for fold in range(folds):
-        kept = [rows for at, rows in enumerate(prompts) if at % folds != fold]
-        sample, exact = _sample(rollouts, kept)
-        biases.append(sample.values(estimator) - exact.mean())
-    return float(np.std(biases) * math.sqrt(folds - 1))
+def _rmse(results: Results, models: str, size: str, replicates: int) -> Presentation:
+    rows = _part(results.table, _RESAMPLED)
+    if rows.empty:
+        return Presentation()
+    data = measured(rows, "rmse", rows["estimator"], rows["sequences"], relative=True)
+    panel = Panel("", data, "sequences in a batch", "RMSE ÷ KL", xscale="log", yscale="log")
+    what = (
+        "The root mean square error (RMSE) of a batch's estimate, as a multiple of the "
+        "file's exact KL."
+    )
+    method = _METHOD if "prompts" in rows else "Sequences are drawn singly."  # as they once were
+    sample = f"Each has {replicates:,} batches resampled from {size}; seed {results.seed}. {method}"
+    finding = _lowest_error(rows[rows["estimator"] != _EXACT])
+    chart = results.chart("rmse", what, [panel], point=finding, distributions=models, sample=sample)
+    groups = [(f"{count} sequences", mine) for count, mine in rows.groupby("sequences")]
+    varied = along_parameters(
+        results, groups, "rmse", what, relative=True, distributions=models, sample=sample
+    )
+    return Presentation([chart], [finding]) + varied
+
+
+def _lowest_error(rows: pd.DataFrame) -> str:
+    rows = rows[rows["sequences"] == rows["sequences"].max()]
+    if len(rows) < 2:
+        return ""
+    rows = by_rmse(rows, rows["true_kl"], ("sequences",))
+    who = standings(rows, ["sequences"], "the lowest error", "size")
+    if not who:
+        return ""
+    return (
+        f"{who} From the sampled tokens alone, in batches of {rows['sequences'].iloc[0]:,} "
+        f"sequences, it is {number(100 * rows['least'].iloc[0], 2)}% of the KL."
+    )
+
+
+def _tables(results: Results, title: str) -> Presentation:
+    whole, resampled = (_part(results.printed, batch) for batch in (_WHOLE, _RESAMPLED))
+    sheets = [
+        sheet_of(
+            whole, f"{title}: the whole file", ["sequences", "tokens", "true_kl", "estimator"]
+        ),
+        sheet_of(
+            resampled,
+            f"{title}: resampled batches, seed {results.seed}",
+            ["true_kl", "sequences", "prompts", "estimator"],
+        ),
+    ]
+    return replace(_headline(results), sheets=sheets)
+
+
+def _headline(results: Results) -> Presentation:
+    rows, lines = _part(results.table, _WHOLE), []
+    numbers: dict[str, Number] = {"exact-kl": number(rows["true_kl"].iloc[0])}
+    for row in rows.to_dict("records"):
+        line = [row["estimator"]]
+        for column in ("mean", "bias"):
+            found = measurement(row[column], row.get(f"{column}_se", 0))
+            line.append(found.text if row["reliable"] else f"{found.text}†")
+            numbers[unused(name_of(column, row["estimator"]), numbers)] = Number(found, line[-1])
+        lines.append(line)
+    caption = (
+        f"Estimates of the KL of a token, in nats, from {_size_of(results)}, ± one standard error. "
+        f"The exact KL is {numbers['exact-kl']}."
+    )
+    if not rows["reliable"].all():
+        caption += " † Its error cannot be trusted."
+    sheet = Sheet(caption, ["estimator", "estimate", "less exact"], lines, 1)
+    return Presentation(headline=[sheet], numbers=numbers)
+
+
+def _part(table: pd.DataFrame, batch: str) -> pd.DataFrame:
+    return table[table["batch"] == batch].drop(columns="batch")
+
+
+def _size_of(results: Results) -> str:
+    row = _part(results.table, _WHOLE).iloc[0]
+    return f"{row['tokens']:,.0f} tokens in {row['sequences']:,} sequences"
