@@ -63,6 +63,12 @@ def test_each_way_to_give_k3_reaches_each_function(k3):
     assert len(akl.plot_values(Q, P, estimators=[k3], samples=10, rng=0).lines)
 
 
+@pytest.mark.parametrize("ours", [akl.k1, akl.k3])
+def test_our_own_functions_keep_their_closed_forms(ours):
+    q, p = MultivariateNormal([0, 0], std=1), MultivariateNormal([0, 0], std=[1, 1.2])
+    assert akl.exact_moments(q, p, ours).mean == approx(math.log(1.2) + (1 / 1.2**2 - 1) / 2)
+
+
 @pytest.mark.parametrize("shift", [0.5, 2, 6])
 @pytest.mark.parametrize("cap", [1, 4])
 def test_an_estimator_without_a_closed_form_is_not_given_k3s(shift, cap):

@@ -13,10 +13,8 @@ STUDY = {"kind": "language-model"}
 OLD = ROOT / "tests/stored/language-model"
 
 
-def resampled(config, **options):
-    return (
-        akl.run_study(config, **options).table.query("batch == 'resampled'").set_index("estimator")
-    )
+def part(study, batch):
+    return study.table[study.table.batch == batch].set_index("estimator")
 
 
 def test_an_unbiased_estimator_covers_in_batches_far_larger_than_the_file():
@@ -25,7 +23,8 @@ def test_an_unbiased_estimator_covers_in_batches_far_larger_than_the_file():
         "shifted": lambda a, b: a - b + 0.1,
         "median": akl.per_batch(lambda a, b: np.median(a - b, axis=-1)),
     }
-    table = resampled(STUDY | {"sequences": 4096, "replicates": 100}, estimators=mine)
+    study = akl.run_study(STUDY | {"sequences": 4096, "replicates": 100}, estimators=mine)
+    table = part(study, "resampled")
     least = 0.95 - 4 * math.sqrt(0.95 * 0.05 / 100)
     assert table.coverage[["k1", "k3", "auto", "rao-blackwell", "mine"]].min() > least
     assert not table.coverage[["k2", "clamped k3", "shifted"]].any()
@@ -42,11 +41,28 @@ def test_prompts_are_drawn_first(tmp_path, is_labelled):
     columns = {"logprob": -1 + 0 * exact, "ref_logprob": -1 - exact, "exact_kl": exact}
     np.savez(tmp_path / "mine.npz", **columns, **({"groups": groups} if is_labelled else {}))
     config = STUDY | {"file": tmp_path / "mine.npz", "sequences": 64, "replicates": 400}
-    k1 = resampled(config).loc["k1"]
+    study = akl.run_study(config)
+    k1 = part(study, "resampled").loc["k1"]
     assert k1.prompts == 8
     assert k1.rmse == approx(0.5 / math.sqrt(8), rel=4 / math.sqrt(2 * 400))
-    caption = akl.run_study(config | {"replicates": 2}).figure("rmse").caption
-    assert "Prompts are drawn first" in caption
+    assert "Prompts are drawn first" in study.figure("rmse").caption
+
+
+def test_a_bias_is_known_only_as_well_as_the_file_knows_it(tmp_path):
+    # k1 is 0 on half of the 32 prompts and 1 on the others, so its mean has the textbook's error.
+    groups = np.arange(32).repeat(2)
+    k1, error = np.tile(groups[:, None] % 2.0, 3), 0.5 / math.sqrt(32 - 1)
+    columns = {"logprob": -1 + 0 * k1, "ref_logprob": -1 - k1, "exact_kl": 0.5 + 0 * k1}
+    np.savez(tmp_path / "mine.npz", **columns, groups=groups)
+    mine = {
+        "shifted": lambda a, b: a - b + 5,
+        "batched": akl.per_batch(lambda a, b: (a - b).mean(axis=-1)),
+    }
+    config = STUDY | {"file": tmp_path / "mine.npz", "sequences": 128, "replicates": 50}
+    study = akl.run_study(config, estimators=mine)
+    assert part(study, "whole file").bias_se[list(mine)].tolist() == approx([error, error])
+    # The RMSE is all bias. The batches alone would give it a tenth of this error.
+    assert part(study, "resampled").rmse_se["shifted"] == approx(error, rel=0.02)
 
 
 def test_a_folder_from_before_that_says_how_it_was_resampled():
