@@ -52,6 +52,8 @@ class LanguageModelStudy(Study):
     sequences: Annotated[list[Annotated[int, whole(2, 10_000)]], SEVERAL] = [4, 16, 64]
     replicates: Annotated[int, whole(2, 100_000)] = 400
 
+    own_labels = "clamped k3"
+
     def data_files(self) -> Mapping[str, Path]:
         path = EXAMPLE if self.file is None else self._folder / self.file
         return {path.name: path}

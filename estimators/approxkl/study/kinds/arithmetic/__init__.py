@@ -62,6 +62,8 @@ class ArithmeticStudy(PairStudy):
     measures: Annotated[list[_Measure], SEVERAL] = ["negative", "zero", "rounding"]
     lengths: list[Annotated[int, whole(1, 10_000)]] = []
 
+    own_labels = "product"
+
     def admit(self, estimator: Estimator) -> None:
         estimator.require_per_draw("a study of arithmetic")
 
