@@ -27,15 +27,13 @@ def rows(name, query):
 
 def says(name, *phrases):
     """Look among the findings that a copy of the study would get, without its prose."""
-    text = " ".join(study(name)._presenter._generated.findings)
+    text = " ".join(study(name)._draft.findings)
     assert [phrase for phrase in phrases if phrase not in text] == []
 
 
 @pytest.mark.parametrize("name", bundled())
 def test_the_committed_exact_values_are_those_that_the_code_gives(name):
-    now, then = (
-        one._presenter.results for one in (study(name), akl.read_study(ROOT / "results" / name))
-    )
+    now, then = (one._results for one in (study(name), akl.read_study(ROOT / "results" / name)))
     assert now.side_tables.keys() == then.side_tables.keys() and list(now.table) == list(then.table)
     tables = [
         (now.table, then.table),

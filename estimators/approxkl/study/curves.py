@@ -14,17 +14,17 @@ import pandas as pd
 from approxkl.catalog.estimator import Estimator
 from approxkl.distributions.base import ExactnessWarning, Pair
 from approxkl.distributions.categorical import CategoricalPair
-from approxkl.distributions.general import GeneralPair
 from approxkl.distributions.markov import MarkovPair
+from approxkl.distributions.pairing import GeneralPair
 from approxkl.simulation.jobs import Row
 from approxkl.simulation.residues import without_residues
 from approxkl.study.figures.results import Results
 from approxkl.study.grids import CURVE_POINTS, Place, between, settings_in, sweeps_in
-from approxkl.study.pairs import PairKeys
+from approxkl.study.pairs import PairConfig
 
-Pairs: TypeAlias = Mapping[str, PairKeys]  # by name
+Pairs: TypeAlias = Mapping[str, PairConfig]  # by name
 RowsAt: TypeAlias = Callable[[Pair, int], list[Row]]  # exact rows, for a pair and a batch size
-_Gap: TypeAlias = tuple[PairKeys, Place, list[int]]  # a setting, and batch sizes to compute there
+_Gap: TypeAlias = tuple[PairConfig, Place, list[int]]  # a setting, and batch sizes to compute there
 
 _MOST_SWEEPS = 12  # that get a curve
 _MOST_SETTINGS = 30  # that get a curve along the batch size

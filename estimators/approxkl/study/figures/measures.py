@@ -1,4 +1,8 @@
-"""What a table's columns are called on a page, and the scale that suits each."""
+"""What a table's columns are called on a page, the scale that suits each, and when to believe it.
+
+A measure such as "std" may have three columns: `std` as measured, its standard error `std_se`, and
+`exact_std`. One that is not listed here is called by its column's name.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -19,22 +23,22 @@ RELATIVE_RMSE = (
 class Measure:
     label: str
     scale: Scale = "auto"
-    is_share: bool = False
-    is_sturdy: bool = False  # whether its error holds whatever the tail of r
+    is_share: bool = False  # whether it is written in percent
+    is_robust: bool = False  # whether its error holds whatever the tail of r
 
     def words(self, relative: bool) -> str:
         return f"{self.label} ÷ KL" if relative else self.label
 
 
 def _share(label: str) -> Measure:
-    return Measure(label, "linear", is_share=True, is_sturdy=True)
+    return Measure(label, "linear", is_share=True, is_robust=True)
 
 
 _OF_THE_RMSE = ("rmse", "mse_ratio", "rmse_over_best")
 
 MEASURES = {
-    "true_kl": Measure(KL_LABEL, is_sturdy=True),
-    "samples": Measure(BATCH_LABEL, is_sturdy=True),
+    "true_kl": Measure(KL_LABEL, is_robust=True),
+    "samples": Measure(BATCH_LABEL, is_robust=True),
     "mean": Measure("mean"),
     "bias": Measure("bias", "linear"),
     "std": Measure("standard deviation", "log"),
@@ -42,9 +46,9 @@ MEASURES = {
     "mse_ratio": Measure("MSE ÷ the baseline's", "log"),
     "rmse_over_best": Measure("RMSE ÷ the lowest", "log"),
     "width": Measure("width of the interval", "log"),
-    "draws_needed": Measure("draws needed", "log", is_sturdy=True),
-    "coefficient": Measure("coefficient, λ", "linear", is_sturdy=True),
-    "rounding_error": Measure("rounding error", "linear", is_sturdy=True),
+    "draws_needed": Measure("draws needed", "log", is_robust=True),
+    "coefficient": Measure("coefficient, λ", "linear", is_robust=True),
+    "rounding_error": Measure("rounding error", "linear", is_robust=True),
     "relative_bias": Measure("gradient's bias ÷ its norm", "linear"),
     "kl": Measure(KL_LABEL, "log"),
     "negative_fraction": _share("draws below 0"),
@@ -73,7 +77,7 @@ def with_means(table: pd.DataFrame) -> pd.DataFrame:
 
 def is_trusted(rows: pd.DataFrame, column: str) -> pd.Series:
     """Tell, for each row, whether the error of a column can be believed."""
-    if measure_of(column).is_sturdy or column.startswith("exact_") or "reliable" not in rows:
+    if measure_of(column).is_robust or column.startswith("exact_") or "reliable" not in rows:
         return pd.Series(True, rows.index)
     is_reliable = rows["reliable"].astype(float) != 0
     if column == "mse_ratio":
@@ -97,16 +101,17 @@ def measured(
     rows: pd.DataFrame, column: str, series: Any, x: Any, relative: bool = False
 ) -> pd.DataFrame:
     """Return a column with its error and its exact value, perhaps divided by the KL."""
-    names = f"exact_{column}", column, f"{column}_se"
     if column.startswith("exact_"):
-        names = column, "", ""
-    exact, value, error = (
-        rows.get(n, np.nan) / (usable_kl(rows) if relative else 1) for n in names
-    )
-    reliable = is_trusted(rows, column)
-    data = points(series, x, exact=exact, measured=value, error=error, reliable=reliable)
+        names = {"exact": column}
+    else:
+        names = {"exact": f"exact_{column}", "measured": column, "error": f"{column}_se"}
+    unit = usable_kl(rows) if relative else 1
+    values = {role: rows.get(name, np.nan) / unit for role, name in names.items()}
+    data = points(series, x, reliable=is_trusted(rows, column), **values)
     is_empty = data[["exact", "measured"]].isna().all(axis=1)
-    return data if is_empty.all() else data[~is_empty.groupby(data["series"]).transform("all")]
+    if is_empty.all():
+        return data
+    return data[~is_empty.groupby(data["series"]).transform("all")]  # no legend for what is absent
 
 
 def usable_kl(rows: pd.DataFrame) -> pd.Series:
@@ -115,4 +120,5 @@ def usable_kl(rows: pd.DataFrame) -> pd.Series:
 
 
 def is_unbiased(rows: pd.DataFrame) -> pd.Series:
+    """Tell where the exact bias is no more than a quadrature's error."""
     return rows["exact_bias"].abs() <= 1e-6 * rows["true_kl"].where(np.isfinite(rows["true_kl"]))

@@ -37,6 +37,7 @@ from approxkl.tables.numbers import number
 
 CURVES = "table-curves"  # a side table: exact values between the settings that were sampled
 SUBSET = "This is a subset of the study, whose table has the rest."
+CELL = ("point", "samples", "aggregate")  # estimators are compared where these agree
 _EXAMPLES = 3  # of one pair's settings, in a figure that gives each its own curves
 _NAMING = ("penalty", "estimator", "label")  # the columns that an estimator may be chosen by
 _CLOSE = 1e-3  # so that a value of a sweep need not be written in full
@@ -238,8 +239,9 @@ class Results:
         self, name: str, what: str, panels: Sequence[Panel], *notes: str, **options: Any
     ) -> Chart:
         """Return a chart whose caption says how much was drawn, and if rows were left out."""
-        usual = {"sample": self.sample, "notes": [*notes, SUBSET] if self.is_subset else notes}
-        return Chart(name, what, panels, **(usual | options))
+        if self.is_subset:
+            notes = (*notes, SUBSET)
+        return Chart(name, what, panels, **{"sample": self.sample, "notes": notes, **options})
 
 
 def _titled(table: pd.DataFrame, varied: Mapping[str, str]) -> pd.DataFrame:
@@ -276,8 +278,13 @@ def beside(rows: pd.DataFrame, estimator: str, column: str) -> pd.Series:
 
 
 def cells(rows: pd.DataFrame) -> list[pd.Series]:
-    """Return the keys of the groups in which estimators are compared: a setting at a batch size."""
-    return [rows[key] for key in ("point", "samples", "aggregate") if key in rows]
+    """Return the keys by which to group the rows whose estimators had the same draws."""
+    return [rows[key] for key in CELL if key in rows]
+
+
+def can_overlay(panels: Sequence[Panel]) -> bool:
+    """Tell whether panels all draw lines along the same x."""
+    return all(panel.kind == "lines" and panel.xlabel == panels[0].xlabel for panel in panels)
 
 
 def overlaid(panels: Sequence[Panel], title: str = "") -> Panel:

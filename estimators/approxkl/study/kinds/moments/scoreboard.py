@@ -1,4 +1,7 @@
-"""`scoreboard`: every estimator's RMSE ÷ KL on every pair, with ties shown as ties."""
+"""Grids of every estimator's RMSE ÷ KL, in which the lowest is marked, with any that tie."""
+
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -6,41 +9,41 @@ import pandas as pd
 from approxkl._core.text import listed, plural
 from approxkl.plot.charts import Panel, points
 from approxkl.study.figures.measures import RELATIVE_RMSE, usable_kl
+from approxkl.study.figures.parameters import parameter_label, swept_parameters
 from approxkl.study.figures.pivots import name_of, unused
-from approxkl.study.figures.ranking import PAIRED, TIES, UNDECIDED_ROWS, by_rmse, ranked
-from approxkl.study.figures.results import Results
+from approxkl.study.figures.ranking import PAIRED, TIES, UNDECIDED_ROWS, by_rmse, ranked, standings
+from approxkl.study.figures.results import SUBSET, Results, titles
 from approxkl.study.files import Presentation
+from approxkl.study.grids import Grid, at, spread_over
+from approxkl.study.kinds.moments.figure import Figure
+from approxkl.study.kinds.simulated import exact_rmse
 from approxkl.tables.numbers import Number, number
 from approxkl.tables.sheets import BOLD, Sheet
-
-_DARKEST = 30  # the multiple of the lowest RMSE at which the shading stops
-_MARKS = {
-    "≈": f"≈ marks a measured figure; the others are exact. {PAIRED}",
-    "†": "† marks one whose error cannot be trusted, which is not ranked.",
-    "‡": "‡ marks a pair whose tail the draws did not reach, so measured figures may be too low.",
-}
 
 
 def scored(rows: pd.DataFrame) -> pd.DataFrame:
     """Add each row's RMSE ÷ KL as `score` and `text`, and its `multiple` of the lowest."""
     rows = by_rmse(rows, usable_kl(rows))
     score, least = rows["score"], rows["least"]
-    text = [
-        "" if np.isnan(value) else "≈" * (not exact) + number(value, 2).text + "†" * (not trusted)
-        for value, exact, trusted in zip(score, rows["is_exact"], rows["is_trusted"], strict=True)
-    ]
     multiple = (score / least).mask(rows["is_best"] & (least == 0), 1.0).where(rows["is_trusted"])
+    text = list(map(_written, score, rows["is_exact"], rows["is_trusted"]))
     return rows.assign(multiple=multiple, text=text)
 
 
-def cells(rows: pd.DataFrame, x: pd.Series, y: pd.Series, shade: pd.Series) -> pd.DataFrame:
+def _written(score: float, is_exact: bool, is_trusted: bool) -> str:
+    if np.isnan(score):
+        return ""
+    return f"{'' if is_exact else '≈'}{number(score, 2).text}{'' if is_trusted else '†'}"
+
+
+def _heat(rows: pd.DataFrame, x: pd.Series, y: pd.Series, shade: pd.Series) -> pd.DataFrame:
     """Return a heat panel's data, from scored rows."""
     return points(
         rows["estimator"],
         x,
         exact=rows["score"].where(rows["is_exact"]),
-        measured=rows["score"].where(~rows["is_exact"]),
-        error=rows["score_se"].where(~rows["is_exact"]),
+        measured=rows["score"].mask(rows["is_exact"]),
+        error=rows["score_se"].mask(rows["is_exact"]),
         reliable=rows["is_trusted"],
         y=y,
         shade=shade,
@@ -49,56 +52,56 @@ def cells(rows: pd.DataFrame, x: pd.Series, y: pd.Series, shade: pd.Series) -> p
     )
 
 
-def scoreboard(results: Results) -> Presentation:
+# scoreboard: a row for each setting and a column for each estimator, at each batch size.
+
+_SHADE = "RMSE ÷ the lowest in its row", 1, 30
+_MARKS = {
+    "≈": f"≈ marks a measured figure; the others are exact. {PAIRED}",
+    "†": "† marks one whose error cannot be trusted, which is not ranked.",
+    "‡": "‡ marks a pair whose tail the draws did not reach, so measured figures may be too low.",
+}
+
+
+def _scoreboard(results: Results) -> Presentation:
     table = scored(results.table)
     # Where an exact RMSE is over twice the measured one, the draws did not reach r's tail.
     is_unseen = (table["exact_rmse"] > 2 * table["rmse"]).groupby(table["point"]).transform("any")
+    table["mark"] = np.where(is_unseen, " ‡", "")
     table["name"] = [results.grid_of(row["pair"]).title(row) for row in table.to_dict("records")]
-    table["name"] += np.where(is_unseen, " ‡", "")
+    table["name"] += table["mark"]
     written = "".join([*table["text"], *table["name"]])
     notes = [f"{BOLD} the lowest in its row, and ties."]
     notes += [UNDECIDED_ROWS, TIES] if table["is_undecided"].any() else [TIES]
     notes += [note for mark, note in _MARKS.items() if mark in written]
-    panels = [
-        Panel(
-            f"{plural(size, 'draw')} in a batch",
-            pd.concat(
-                [cells(rows, rows["estimator"], rows["name"], rows["multiple"]), _last_row(rows)]
-            ),
-            "",
-            "",
-            pairs=rows["pair"].unique(),
-            kind="heat",
-            shade=("RMSE ÷ the lowest in its row", 1, _DARKEST),
-        )
-        for size, rows in table.groupby("samples")
-    ]
-    standings = [_standings(rows, size) for size, rows in table.groupby("samples")]
+    panels, summaries = [], []
+    for size, rows in table.groupby("samples"):
+        scores = _heat(rows, rows["estimator"], rows["name"], rows["multiple"])
+        title, data = f"{plural(size, 'draw')} in a batch", pd.concat([scores, _last_row(rows)])
+        pairs = rows["pair"].unique()
+        panels.append(Panel(title, data, "", "", pairs=pairs, kind="heat", shade=_SHADE))
+        summaries.append(_summary(rows, size))
     chart = results.chart(
         "scoreboard",
         RELATIVE_RMSE,
         panels,
         *notes,
         columns=1,
-        point=" ".join(standings[-1].findings),  # those of the largest batch
+        point=" ".join(summaries[-1].findings),  # those of the largest batch
         heading="RMSE ÷ KL, shaded by how far it is from the best in its row",
     )
-    shown = Presentation(
-        [chart], headline=[_sheet(table, " ".join([RELATIVE_RMSE, *notes, chart.sample]))]
-    )
-    return sum(standings, shown)
+    sheet = _sheet(table, " ".join([RELATIVE_RMSE, *notes, chart.sample]))
+    return sum(summaries, Presentation([chart], headline=[sheet]))
 
 
 def _worst_cases(rows: pd.DataFrame) -> pd.DataFrame:
     """Rank the estimators by their largest multiple of the lowest RMSE."""
     rows = rows.dropna(subset="multiple")
-    spread = (rows["score_se"] / rows["score"]).fillna(0)
+    relative_error = (rows["score_se"] / rows["score"]).fillna(0)
     is_least = rows["score"] == rows["least"]
-    of_least = spread.where(is_least, 0).groupby(rows["point"]).transform("max")
-    error = (rows["multiple"] * np.hypot(spread, of_least)).mask(is_least, 0)
-    worst = rows.assign(score=rows["multiple"], score_se=error).loc[
-        rows.groupby("estimator", sort=False)["multiple"].idxmax()
-    ]
+    of_least = relative_error.where(is_least, 0).groupby(rows["point"]).transform("max")
+    error = (rows["multiple"] * np.hypot(relative_error, of_least)).mask(is_least, 0)
+    at_worst = rows.groupby("estimator", sort=False)["multiple"].idxmax()
+    worst = rows.assign(score=rows["multiple"], score_se=error).loc[at_worst]
     # One that was not ranked somewhere has no known worst case.
     is_known = worst["estimator"].map(rows["estimator"].value_counts()) == rows["point"].nunique()
     worst = worst.assign(score=worst["score"].where(is_known)).set_index("estimator")
@@ -115,55 +118,101 @@ def _last_row(rows: pd.DataFrame) -> pd.DataFrame:
 
 
 def _sheet(table: pd.DataFrame, caption: str) -> Sheet:
-    lines = [rows for _, rows in table.groupby(["samples", "point"])]
-    texts = [
-        [
-            f"{row['samples']:,}",
-            row["setting"] + " ‡" * row["name"].endswith("‡"),
-            number(row["true_kl"], 2).text,
-            *rows["text"],
-        ]
-        for rows in lines
-        for row in [rows.iloc[0]]
-    ]
-    bold = [
-        (y, 3 + int(x)) for y, rows in enumerate(lines) for x in np.flatnonzero(rows["is_best"])
-    ]
-    return Sheet(caption, ["draws", "pair", "KL", *table["estimator"].unique()], texts, 2, bold)
+    lines, bold = [], []
+    for y, ((size, _), rows) in enumerate(table.groupby(["samples", "point"])):
+        first = rows.iloc[0]
+        keys = [f"{size:,}", first["setting"] + first["mark"], number(first["true_kl"], 2).text]
+        lines.append([*keys, *rows["text"]])
+        bold += [(y, len(keys) + int(x)) for x in np.flatnonzero(rows["is_best"])]
+    return Sheet(caption, ["draws", "pair", "KL", *table["estimator"].unique()], lines, 2, bold)
 
 
-def _standings(rows: pd.DataFrame, size: int) -> Presentation:
+def _summary(rows: pd.DataFrame, size: int) -> Presentation:
+    """Say who wins most often at one batch size, and whose worst case is the mildest."""
     if (rows := rows.dropna(subset="score")).empty:
         return Presentation()
-    by_estimator, numbers = rows.groupby("estimator", sort=False), dict[str, Number]()
-    wins = by_estimator["is_best"].sum()
-    worst, undecided = _worst_cases(rows), rows["point"][rows["is_undecided"]].nunique()
-    numbers[name_of("undecided", str(size))] = number(undecided)
-    for stem, figures in (("wins", wins), ("worst", worst["score"].dropna())):
-        for name, value in figures.items():
-            numbers[unused(name_of(stem, str(size), name), numbers)] = number(
-                value, 2 + (stem == "wins")
-            )
+    wins, worst = rows.groupby("estimator", sort=False)["is_best"].sum(), _worst_cases(rows)
+    undecided = rows["point"][rows["is_undecided"]].nunique()
+    numbers = {name_of("undecided", str(size)): number(undecided)}
+    for stem, values, digits in (("wins", wins, 3), ("worst", worst["score"].dropna(), 2)):
+        for name, value in values.items():
+            numbers[unused(name_of(stem, str(size), name), numbers)] = number(value, digits)
     for row in rows.to_dict("records"):
         name = name_of("rmse-over-kl", f"{row['key']} {size}", row["estimator"])
         numbers[unused(name, numbers)] = Number(row["score"], row["text"])
     unit = "pair" if rows["point"].nunique() == rows["pair"].nunique() else "setting"
-    leaders, all_of_them = (
-        list(wins.index[wins == wins.max()]),
-        plural(rows["point"].nunique(), unit),
-    )
+    total = plural(rows["point"].nunique(), unit)
     if wins.max():
+        leaders = list(wins.index[wins == wins.max()])
         finding = (
             f"{listed(leaders)} {'is' if len(leaders) == 1 else 'are'} best or tied most often: on "
-            f"{wins.max()} of {all_of_them}{f', with {undecided} undecided' if undecided else ''}."
+            f"{wins.max()} of {total}{f', with {undecided} undecided' if undecided else ''}."
         )
     elif undecided:
-        finding = f"the lowest RMSE is undecided on {undecided} of {all_of_them}."
+        finding = f"the lowest RMSE is undecided on {undecided} of {total}."
     else:
         return Presentation(numbers=numbers)
-    if len(steady := worst["score"][worst["is_best"]]):
+    if len(safest := worst["score"][worst["is_best"]]):
         finding += (
-            f" The safest {'is' if len(steady) == 1 else 'are'} {listed(list(steady.index))}, with "
-            f"at most {number(steady.max(), 2)} times the lowest RMSE."
+            f" The safest {'is' if len(safest) == 1 else 'are'} {listed(list(safest.index))}, with "
+            f"at most {number(safest.max(), 2)} times the lowest RMSE."
         )
     return Presentation(findings=[f"With {plural(size, 'draw')}, {finding}"], numbers=numbers)
+
+
+SCOREBOARD = Figure(_scoreboard, columns=exact_rmse, needs_replicates=True)
+
+# map: a panel for each estimator, over two parameters.
+
+_MOST_SLICES = 2  # of a grid with more than two parameters
+
+
+def _map(results: Results) -> Presentation:
+    results = results.largest
+    fewest_axes = 1 if swept_parameters(results) else 2
+    grids = [grid for grid in results.grids if len(grid.axes) >= fewest_axes]
+    table = scored(results.table[results.table["pair"].isin([grid.pair for grid in grids])])
+    table["text"] = [number(score, 2).text.replace("NaN", "") for score in table["score"]]
+    values = table["score"][(table["score"] > 0) & np.isfinite(table["score"])]
+    # One scale serves all. It stops at 100 × the median, or a few outliers would flatten the rest.
+    low = max(values.min(), values.median() / 100)
+    shade = "RMSE ÷ KL", low, max(min(values.max(), 100 * values.median()), 2 * low)
+    panels = []
+    for grid in grids:
+        x = grid.axes[0]
+        for title, rows, y, ylabel in _slices(replace(results, table=table), grid):
+            data = _heat(rows, rows[x.column], rows[y], rows["score"].where(rows["is_trusted"]))
+            panel = Panel(title, data, x.title, ylabel, pairs=[grid.pair], kind="heat", shade=shade)
+            panels.append(panel)
+    if not panels or values.empty:
+        return Presentation()
+    notes = [f"An outlined cell is the lowest of the estimators there, or a tie. {TIES}"]
+    if table["is_undecided"].any():
+        notes.append("Where none is outlined, it is undecided.")
+    if any(panel.data["shade"].isna().any() for panel in panels):
+        notes.append("A cell is grey if it cannot be trusted, or the KL is 0 or infinite.")
+    if any(len(grid.places(skip=2)) > _MOST_SLICES for grid in grids):
+        notes.append(SUBSET)
+    finding = standings(table, ["point"], "the lowest RMSE", "mapped setting")
+    return Presentation([results.chart("map", RELATIVE_RMSE, panels, *notes)], [finding])
+
+
+def _slices(results: Results, grid: Grid) -> Iterator[tuple[str, pd.DataFrame, str, str]]:
+    """Yield the title and the rows of each of a pair's panels, and the column and label of its y.
+
+    That is the pair's second parameter; or, if it has only one, an estimator's own.
+    """
+    if len(grid.axes) > 1:
+        axis = grid.axes[1]
+        for place in spread_over(grid.places(skip=2), _MOST_SLICES):
+            for name, rows in at(results.table, grid.pair, place).groupby("estimator", sort=False):
+                yield f"{name}: {grid.title(place)}", rows, axis.column, axis.title
+        return
+    for y in swept_parameters(results):
+        others = {column: key for column, key in results.varied.items() if column != y}
+        here = at(results.table, grid.pair, {}).dropna(subset=y)
+        for name, rows in here.groupby(np.array(titles(here, "label", others)), sort=False):
+            yield f"{name}: {grid.pair}", rows, y, parameter_label(y)
+
+
+MAP = Figure(_map, columns=exact_rmse)
