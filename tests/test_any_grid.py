@@ -19,7 +19,7 @@ from approxkl.study.config import load
 from approxkl.study.figures.results import Results
 from approxkl.study.grids import Grid
 from approxkl.study.kinds.moments.scoreboard import scored
-from approxkl.study.pairs import RESULT_COLUMNS
+from approxkl.study.pairs import RESULT_COLUMNS, PairConfig
 
 NORMAL = {"family": "normal"}
 TOKENS = {
@@ -119,6 +119,51 @@ def test_scipy_and_mixture_families():
 def test_bad_pairs(keys, words):
     with pytest.raises(ValueError, match=words):
         run({"q": NORMAL, "p": NORMAL} | keys)
+
+
+@pytest.mark.parametrize(
+    ("p", "swept", "words"),
+    [
+        (NORMAL | {"std": 2}, "p.mean", "N(μ, 2²), as μ varies"),
+        (
+            {"family": "multivariate-normal", "correlation": 0.3},
+            "dimension",
+            "a Gaussian in d dimensions with mean 0, standard deviation 1 and correlation 0.3, "
+            "as d varies",
+        ),
+        ({"family": "categorical", "logits": "a.npy"}, None, "categorical with logits from a.npy"),
+        ({"family": "bernoulli"}, "prob", "Bernoulli(θ), as θ varies"),
+        ({"family": "dirichlet", "size": 9}, None, "one Dirichlet(1) draw on 9 tokens"),
+        (
+            {"family": "next-token", "model": "policy"},
+            None,
+            "SmolLM2-135M-Instruct at recorded position 0",
+        ),
+        (
+            {"family": "markov", "size": 3, "max_length": 4},
+            None,
+            "a random Markov chain on 3 tokens that stops with chance 0.05, cut at 4 tokens",
+        ),
+        ({"family": "perturbed", "scale": 1}, None, "q with N(0, 1) noise on its logits"),
+        ({"family": "tempered", "top_k": 3}, None, "q cut to its 3 likeliest tokens"),
+        (
+            {"family": "tempered", "temperature": 2, "of": {"family": "zipf", "size": 50}},
+            None,
+            "Zipf(1) on 50 tokens, at temperature 2",
+        ),
+        ({"family": "scipy", "name": "gamma"}, "a", "SciPy's gamma(a), as a varies"),
+        (
+            {"family": "mixture", "components": ["q", akl.Normal(0, 1)]},
+            None,
+            "a mixture of q and a Normal given from Python with equal weights",
+        ),
+        ({"family": "someone's own", "rate": 2}, None, "someone's own(rate = 2)"),
+    ],
+)
+def test_each_family_words_itself(p, swept, words):
+    sweep = {"parameter": swept, "values": [2, 3]} if swept else None
+    pair = PairConfig.read({"q": NORMAL, "p": p, "sweep": sweep})
+    assert pair.description == f"q is N(0, 1), and p is {words}"
 
 
 def test_a_map_needs_two_parameters():

@@ -178,6 +178,23 @@ def test_stale_and_forced_draws():
     )
 
 
+def test_a_function_sees_the_log_densities_of_a_stale_gaussians_draws():
+    cov, spread, centre = np.array([[2, 0.6], [0.6, 1]]), np.diag([1.5, 0.5]), [2, -1]
+    q, p = MultivariateNormal([0, 1], cov), MultivariateNormal([1, 1], std=1.5)
+    functions = {"of q": lambda a, b: a, "of p": lambda a, b: b, "of both": lambda a, b: a * b}
+    sampler = MultivariateNormal(centre, spread)
+    table = akl.simulate(q, p, sampler=sampler, samples=20_000, estimators=functions, rng=0)
+    # Gauss and Hermite's rule is exact for these polynomials, and for their squares.
+    nodes, weights = np.polynomial.hermite_e.hermegauss(5)
+    x = centre + np.array(list(itertools.product(nodes, repeat=2))) @ np.sqrt(spread)
+    chances = np.outer(weights, weights).ravel() / (2 * math.pi)
+    logprobs = [stats.multivariate_normal(side.mean, side.cov).logpdf(x) for side in (q, p)]
+    for name, found in zip(table["estimator"], table["mean"], strict=True):
+        values = functions[name](*logprobs)
+        error = math.sqrt(chances @ (values - chances @ values) ** 2 / 20_000)
+        assert found == pytest.approx(chances @ values, abs=4 * error), name
+
+
 def test_k3_has_a_variance_just_below_twice_that_of_q():
     variances = [
         akl.exact_moments(Normal(0, 1), Normal(0, std), "k3").variance for std in (1.414, 2**0.5)
