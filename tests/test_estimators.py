@@ -9,6 +9,7 @@ import ml_dtypes
 import mpmath
 import numpy as np
 import pytest
+from compiling import compiled_together
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
@@ -16,7 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import approxkl as akl
 from approxkl._core import threads
-from approxkl._kernels import numpy_k3 as kernels
+from approxkl._kernels import for_numpy
 
 INF, NAN = math.inf, math.nan
 HALF = functools.partial(akl.control_variate, coefficient=0.5)
@@ -24,7 +25,9 @@ ALL = [akl.k1, akl.k2, akl.k3, HALF]
 PROMISED = {np.float32: 2e-6, np.float64: 1e-13}
 
 
-def true_k3(values):
+@functools.cache
+def true_k3(dtype):
+    values = log_ratios(dtype)
     with mpmath.workdps(350):
         return np.array([float(mpmath.expm1(d) - d) for d in map(mpmath.mpf, values.tolist())])
 
@@ -45,7 +48,7 @@ def test_k3_keeps_its_digits(library, dtype):
     d = log_ratios(dtype)
     value = library.numpy(akl.k3(library.array(0 * d), library.array(d)))
     assert value.dtype == dtype
-    assert_allclose(value, true_k3(d), rtol=PROMISED[dtype], atol=0)
+    assert_allclose(value, true_k3(dtype), rtol=PROMISED[dtype], atol=0)
 
 
 def test_the_usual_formula_would_fail_that_test():
@@ -56,30 +59,31 @@ def test_the_usual_formula_would_fail_that_test():
 @pytest.mark.parametrize("fast_expm1", [True, False])
 @pytest.mark.parametrize("dtype", PROMISED)
 def test_the_kernel_for_each_kind_of_cpu_keeps_its_digits(monkeypatch, fast_expm1, dtype):
-    monkeypatch.setattr(kernels, "HAS_FAST_EXPM1", fast_expm1)
+    monkeypatch.setattr(for_numpy, "HAS_FAST_EXPM1", fast_expm1)
     d = log_ratios(dtype)
-    assert_allclose(akl.k3(0 * d, d), true_k3(d), rtol=PROMISED[dtype], atol=0)
+    assert_allclose(akl.k3(0 * d, d), true_k3(dtype), rtol=PROMISED[dtype], atol=0)
 
 
-@pytest.mark.parametrize("fast_expm1", [True, False])
-def test_every_float32_around_the_switches_is_accurate(monkeypatch, fast_expm1):
-    monkeypatch.setattr(kernels, "HAS_FAST_EXPM1", fast_expm1)
-    d = np.arange(*np.array([0.125, 2], np.float32).view(np.int32), dtype=np.int32).view(np.float32)
-    for side in (d, -d):
-        wide = side.astype(float)
-        assert np.abs(akl.k3(0.0, side) / (np.expm1(wide) - wide) - 1).max() < 2e-6
+def test_every_float32_around_the_switches_is_accurate(monkeypatch):
+    first, last = np.array([0.125, 2], np.float32).view(np.int32)
+    for start in range(first, last, 2**15):  # in pieces that fit the cache
+        d = np.arange(start, start + 2**15, dtype=np.int32).view(np.float32)
+        for side in (d, -d):
+            wide = side.astype(float)
+            exact = np.expm1(wide) - wide
+            for fast_expm1 in (True, False):
+                monkeypatch.setattr(for_numpy, "HAS_FAST_EXPM1", fast_expm1)
+                assert np.abs(akl.k3(0.0, side) / exact - 1).max() < 2e-6
 
 
-@pytest.mark.parametrize("dtype", PROMISED)
-def test_compiled_k3_is_as_accurate_and_so_is_its_slope(autograd, dtype):
-    d = log_ratios(dtype)
-    logprob, zero = autograd.array(-d), autograd.array(0 * d)
-    compiled = autograd.compile(lambda x: akl.k3(x, zero))
-    assert_allclose(autograd.numpy(compiled(logprob)), true_k3(d), rtol=PROMISED[dtype])
-    for function in (compiled, lambda x: akl.k3(x, zero)):
-        assert_allclose(
-            autograd.gradient(function, logprob), -np.expm1(d.astype(float)), rtol=PROMISED[dtype]
-        )
+def test_compiled_k3_is_as_accurate_and_so_is_its_slope(autograd):
+    inputs = [autograd.array(-log_ratios(dtype)) for dtype in PROMISED]
+    functions = [functools.partial(akl.k3, ref_logprob=0 * logprob) for logprob in inputs]
+    values, slopes = compiled_together(autograd, functions)(inputs)
+    for index, (dtype, error) in enumerate(PROMISED.items()):
+        assert_allclose(values[index], true_k3(dtype), rtol=error)
+        for slope in (slopes[index], autograd.gradient(functions[index], inputs[index])):
+            assert_allclose(slope, -np.expm1(log_ratios(dtype).astype(float)), rtol=error)
 
 
 @pytest.mark.parametrize(("function", "slope_at_zero"), list(zip(ALL, [1, 0, 0, 0.5], strict=True)))

@@ -6,6 +6,7 @@ import tracemalloc
 import mpmath
 import numpy as np
 import pytest
+from compiling import compiled_together
 from conftest import ROOT
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import log_softmax, softmax
@@ -42,11 +43,12 @@ def test_compiled_value_and_gradient(autograd):
     logits, ref_logits = close_rows(1000, 7, np.random.default_rng(1))
     ref, expected = autograd.array(ref_logits), in_float64(logits, ref_logits)
     mask = autograd.array([True] * 8)
-    compiled = autograd.compile(lambda x: akl.kl_from_logits(x, ref, mask=mask))
-    assert_allclose(autograd.numpy(compiled(autograd.array(logits))), expected, rtol=1e-3)
+    compiled = compiled_together(autograd, [lambda x: akl.kl_from_logits(x, ref, mask=mask)])
+    [value], [gradient] = compiled([autograd.array(logits)])
+    assert_allclose(value, expected, rtol=1e-3)
     q, p = (log_softmax(side.astype(float), axis=-1) for side in (logits, ref_logits))
     slope = np.exp(q) * (q - p - expected[:, None])
-    error = autograd.gradient(compiled, autograd.array(logits)) - slope
+    error = gradient - slope
     assert (np.linalg.norm(error, axis=-1) < 2e-3 * np.linalg.norm(slope, axis=-1)).all()
 
 

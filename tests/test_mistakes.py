@@ -5,9 +5,11 @@ from functools import partial
 
 import numpy as np
 import pytest
+from compiling import compiled_together
 from numpy.testing import assert_allclose, assert_array_equal
 
 import approxkl as akl
+from approxkl._arrays import namespace
 
 
 def top_k(logprob, ref_logprob, head=None, in_head=False, **options):
@@ -18,7 +20,7 @@ def top_k(logprob, ref_logprob, head=None, in_head=False, **options):
 
 def from_logits(logprob, ref_logprob, **options):
     def two_tokens(side):
-        return side[..., None][..., [0, 0]] ** 2 - side[..., None][..., [0, 0]].cumsum(-1)
+        return namespace(side).stack([side * side - side, side * side - 2 * side], -1)
 
     return akl.kl_from_logits(two_tokens(logprob), two_tokens(ref_logprob), **options)
 
@@ -52,6 +54,11 @@ def compiled(library, function):
     return library.module.compile(function, fullgraph=True, backend="aot_eager")
 
 
+def shape_of(library, call):
+    """jax can tell a shape without compiling each operation."""
+    return (library.module.eval_shape(call) if library.name == "jax" else call()).shape
+
+
 def column_row_table(library):
     return (library.array(-np.ones(shape)) for shape in ((4, 1), 4, (4, 4)))
 
@@ -62,8 +69,8 @@ def test_a_stray_axis_is_refused_and_plain_broadcasting_is_not(library, formula)
     for sides, mask in [((column, row), None), ((row, column), None), ((row, row), column < 0)]:
         with pytest.raises(ValueError, match="stray axis"):
             formula(*sides, mask=mask)
-    assert formula(table, row, mask=column < 0).shape == (4, 4)
-    assert formula(column, row[0]).shape == (4, 1)
+    assert shape_of(library, partial(formula, table, row, mask=column < 0)) == (4, 4)
+    assert shape_of(library, partial(formula, column, row[0])) == (4, 1)
 
 
 @pytest.mark.parametrize("formula", WITH_SAMPLER.values(), ids=WITH_SAMPLER)
@@ -109,11 +116,12 @@ def test_a_traced_mask_of_other_values_gives_nan(autograd, formula):
     def masked(logprob, mask):
         return formula(logprob, ref, mask=mask)
 
-    found = autograd.numpy(autograd.module.vmap(partial(masked, logprob))(masks))
+    mapped = autograd.module.vmap(partial(masked, logprob))
+    found = autograd.numpy((autograd.compile(mapped) if autograd.name == "jax" else mapped)(masks))
     assert_array_equal(found[:3], [[math.nan, math.nan, 0]] * 3)
     assert_allclose(found[3], autograd.numpy(masked(logprob, [1, 1, 0])), rtol=1e-5, strict=True)
-    traced = compiled(autograd, masked)
-    assert np.isnan(autograd.gradient(lambda x: traced(x, masks[0]), logprob)[:2]).all()
+    _, [slope] = compiled_together(autograd, [masked], "aot_eager")([logprob], masks[0])
+    assert np.isnan(slope[:2]).all()
 
 
 @pytest.mark.parametrize("make", [list, np.array])

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from pytest import approx
 
 import approxkl as akl
-from approxkl.catalog.frameworks import RECIPES
+from approxkl.catalog.recipes import RECIPES
 
 torch = pytest.importorskip("torch")
 

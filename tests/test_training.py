@@ -4,10 +4,12 @@ import inspect
 import itertools
 import math
 from dataclasses import replace
+from functools import partial
 
 import ml_dtypes
 import numpy as np
 import pytest
+from compiling import compiled_together
 from conftest import Library, reference
 from numpy.testing import assert_allclose, assert_array_equal
 from test_markov import random_policies
@@ -15,7 +17,7 @@ from test_markov import random_policies
 import approxkl as akl
 from approxkl import Categorical, MarkovPolicy
 from approxkl._arrays import detach
-from approxkl.catalog.frameworks import RECIPES
+from approxkl.catalog.recipes import RECIPES
 from approxkl.training.explanation import clamp_range, explain
 
 FRAMEWORKS = reference("frameworks")
@@ -192,18 +194,18 @@ def test_explanations_are_computed():
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("sampler", [None, STALE])
-def test_kl_penalty_has_the_value_and_gradient_of_the_kl(autograd, sampler, compiled):
-    chances, ref = Q if sampler is None else sampler, autograd.array(np.log(P))
-    stale = None if sampler is None else autograd.array(np.log(sampler))
-
-    def penalty(logprob):
-        return akl.kl_penalty(logprob, ref, sampler_logprob=stale)
-
-    penalty, logprob = autograd.compile(penalty) if compiled else penalty, autograd.array(np.log(Q))
-    assert chances @ autograd.numpy(penalty(logprob)) == pytest.approx(0.36095769390256166)
-    weighted = chances * autograd.gradient(penalty, logprob)
-    assert_allclose(weighted - Q * weighted.sum(), TRUE_GRADIENT)
+def test_kl_penalty_has_the_value_and_gradient_of_the_kl(autograd, compiled):
+    logprob, ref, stale = (autograd.array(np.log(side)) for side in (Q, P, STALE))
+    penalties = [partial(akl.kl_penalty, ref_logprob=ref, sampler_logprob=s) for s in (None, stale)]
+    if compiled:
+        values, slopes = compiled_together(autograd, penalties)([logprob, logprob])
+    else:
+        values = [autograd.numpy(penalty(logprob)) for penalty in penalties]
+        slopes = [autograd.gradient(penalty, logprob) for penalty in penalties]
+    for chances, value, slope in zip((Q, STALE), values, slopes, strict=True):
+        assert chances @ value == pytest.approx(0.36095769390256166)
+        weighted = chances * slope
+        assert_allclose(weighted - Q * weighted.sum(), TRUE_GRADIENT)
 
 
 def test_kl_penalty_at_the_edges(autograd):
@@ -275,10 +277,12 @@ def test_conformance_fails_and_names_the_cause(function, cause):
     assert all(check.example for check in result.checks)
 
 
-def notes(function, **options):
+def notes(function, library="numpy"):
+    if library == "jax" and callable(function):  # or it compiles each operation for each shape
+        function = Library("jax").compile(function)
     return {
         c.name: c.reason
-        for c in akl.check_estimator(function, **options).checks
+        for c in akl.check_estimator(function, library=library).checks
         if c.status == "note"
     }
 
@@ -295,7 +299,8 @@ def test_conformance_reports_what_the_gradient_descends(autograd):
     assert "descends KL(p‖q)" in notes(akl.k3, library=autograd.name)["gradient"]
     assert "zero" in notes(akl.k1, library=autograd.name)["gradient"]
     assert "gradient" not in notes(akl.kl_penalty, library=autograd.name)
-    assert not akl.check_estimator(lambda a, b: akl.k3(b, a), library=autograd.name).passed
+    k3 = autograd.compile(akl.k3) if autograd.name == "jax" else akl.k3
+    assert not akl.check_estimator(lambda a, b: k3(b, a), library=autograd.name).passed
 
 
 def test_conformance_names_a_gradient_that_fails_at_extreme_ratios(autograd):

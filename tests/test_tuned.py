@@ -11,16 +11,16 @@ from functools import partial
 import mpmath
 import numpy as np
 import pytest
+from compiling import compiled_together
 from conftest import Library
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import softmax
 
 import approxkl as akl
 from approxkl._arrays import namespace
-from approxkl._kernels import numpy_k3 as kernels
-from approxkl._kernels.blocks import blocks_of
+from approxkl._kernels import for_numpy
 from approxkl.estimators import k3_of, log_ratio_of
-from approxkl.logits import _readable as formula
+from approxkl.logits import sum_of_k3
 
 torch = pytest.importorskip("torch")
 
@@ -30,7 +30,7 @@ from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils._pytree import tree_leaves  # noqa: E402
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts  # noqa: E402
 
-from approxkl._kernels import torch_logits as torch_logit_kernel  # noqa: E402
+from approxkl._kernels import for_torch  # noqa: E402
 
 INF, NAN = math.inf, math.nan
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -48,7 +48,7 @@ def readable_kl(logits, ref_logits, mask=None):
     if mask is not None:
         where = namespace(logits).where
         logits, ref_logits = (where(mask[..., None], side, 0.0) for side in (logits, ref_logits))
-    return formula(logits, ref_logits)
+    return sum_of_k3(logits, ref_logits)
 
 
 def with_gradients(function, *sides):
@@ -76,9 +76,9 @@ class Operations(TorchDispatchMode):
 @pytest.fixture(params=["host", "device"])
 def small_blocks(request, monkeypatch):
     """Cut even small logits into blocks, and take a GPU's branches on any machine."""
-    monkeypatch.setattr(torch_logit_kernel, "_DEVICE_BLOCK", 200)
+    monkeypatch.setattr(for_torch, "_DEVICE_BLOCK", 200)
     if request.param == "device":
-        monkeypatch.setattr(torch_logit_kernel, "_is_on_host", lambda _: False)
+        monkeypatch.setattr(for_torch, "_is_on_host", lambda _: False)
 
 
 @pytest.fixture
@@ -88,7 +88,7 @@ def readable(monkeypatch):
     @contextlib.contextmanager
     def within():
         with monkeypatch.context() as patch:
-            for module in ("estimators", "training.penalty", "logits", "_core.arrays"):
+            for module in ("_kernels", "_arrays"):
                 patch.setattr(f"approxkl.{module}.is_plain_torch", lambda *_: False)
             yield
 
@@ -113,7 +113,7 @@ def rows_of_every_kind():
 @pytest.mark.parametrize("most", [1, 4, 12, 100])
 def test_blocks_cover_an_array_once_and_in_order(shape, most):
     whole = np.arange(math.prod(shape)).reshape(shape)
-    parts = [whole[block].ravel() for block in blocks_of(shape, most)]
+    parts = [whole[block].ravel() for block in for_numpy.blocks_of(shape, most)]
     assert_array_equal(np.concatenate(parts), whole.ravel())
     assert max(map(len, parts)) == len(parts[0]) <= most
 
@@ -151,12 +151,16 @@ def test_jax_logits_and_both_gradients(tokens, dtype, error):
     *sides, mask = rows_of_every_kind()
     sides = [np.tile(side, 6)[..., :tokens].astype(dtype) for side in sides]
 
-    def with_slopes(function, dtype):
-        value, back = jax.vjp(function, *(jax.numpy.asarray(side, dtype) for side in sides))
+    @jax.jit
+    def with_slopes(*sides):
+        value, back = jax.vjp(lambda a, b: akl.kl_from_logits(a, b, mask=mask), *sides)
         return value, *back(jax.numpy.ones_like(value))
 
-    value, *slopes = with_slopes(lambda a, b: akl.kl_from_logits(a, b, mask=mask), dtype)
-    exact, *exact_slopes = with_slopes(lambda a, b: readable_kl(a, b, mask), float)
+    value, *slopes = map(np.asarray, with_slopes(*sides))
+    wide = [torch.tensor(side, dtype=torch.float64, requires_grad=True) for side in sides]
+    exact = readable_kl(*wide, torch.tensor(mask))
+    exact_slopes = [slope.numpy() for slope in torch.autograd.grad(exact.sum(), wide)]
+    exact = exact.detach().numpy()
     assert_allclose(value, exact, rtol=error, atol=10 * np.finfo(dtype).eps ** 2)
     for slope, expected in zip(slopes, exact_slopes, strict=True):
         sizes = np.linalg.norm([slope - expected, expected], axis=-1)
@@ -166,15 +170,11 @@ def test_jax_logits_and_both_gradients(tokens, dtype, error):
 def test_jax_hessians_and_vmap():
     jax = Library("jax").module
     logits, ref, _ = rows_of_every_kind()
-    sides = [
-        jax.numpy.asarray(side.reshape(24, 50)[[2, 8, 12, 13, 20], :8]) for side in (logits, ref)
-    ]
-    hessians = [
-        jax.vmap(jax.hessian(function, (0, 1)))(*sides)
-        for function in (akl.kl_from_logits, readable_kl)
-    ]
-    assert_allclose(*hessians, atol=1e-12, equal_nan=False)
-    assert akl.kl_from_logits(sides[0][:0], sides[1][0]).shape == (0,)
+    sides = [side.reshape(24, 50)[[2, 8, 12, 13, 20], :8] for side in (logits, ref)]
+    found = jax.jit(jax.vmap(jax.hessian(akl.kl_from_logits, (0, 1))))(*sides)
+    expected = torch.vmap(torch.func.hessian(readable_kl, (0, 1)))(*map(torch.tensor, sides))
+    assert_allclose(np.array(found), np.array(expected), atol=1e-12, equal_nan=False)
+    assert akl.kl_from_logits(jax.numpy.asarray(sides[0][:0]), sides[1][0]).shape == (0,)
 
 
 def test_numpy_logits():
@@ -412,9 +412,9 @@ def test_nothing_as_large_as_the_logits_is_made_but_their_gradient(small_blocks)
 
 
 def test_a_device_is_read_once(monkeypatch):
-    reads, to_host = [], torch_logit_kernel._to_host
-    monkeypatch.setattr(torch_logit_kernel, "_is_on_host", lambda _: False)
-    monkeypatch.setattr(torch_logit_kernel, "_to_host", lambda x: reads.append(x) or to_host(x))
+    reads, to_host = [], for_torch._to_host
+    monkeypatch.setattr(for_torch, "_is_on_host", lambda _: False)
+    monkeypatch.setattr(for_torch, "_to_host", lambda x: reads.append(x) or to_host(x))
     logits, ref, mask = map(tensor, rows_of_every_kind())
     with Operations() as operations:
         with_gradients(lambda a, b: akl.kl_from_logits(a, b, mask=mask), logits, ref)
@@ -423,7 +423,7 @@ def test_a_device_is_read_once(monkeypatch):
 
 
 def test_blocks_of_masked_rows_are_not_worked(monkeypatch):
-    monkeypatch.setattr(torch_logit_kernel, "_DEVICE_BLOCK", 400)
+    monkeypatch.setattr(for_torch, "_DEVICE_BLOCK", 400)
     logits, ref = (normal(32, 100, seed=seed).cpu() for seed in (0, 1))
     mask = torch.arange(32) // 8 % 2
     with Operations() as operations:
@@ -463,7 +463,7 @@ def test_torch_k3_and_penalty_at_every_edge(readable, name, clip, dtype):
 @pytest.mark.parametrize("mask_type", [None, bool, np.uint8, np.int64, np.float32])
 @pytest.mark.parametrize("clip", [None, 2])
 def test_numpy_k3_with_masks_clips_and_views(monkeypatch, dtype, mask_type, clip):
-    monkeypatch.setattr(kernels, "_BLOCK_BYTES", 256)
+    monkeypatch.setattr(for_numpy, "_K3_BLOCK_BYTES", 256)
     rng = np.random.default_rng(0)
     logprob, ref = rng.choice(EDGES, (2, 3, 9, 70)).astype(dtype)
     marks = None if mask_type is None else rng.integers(2, size=(9, 70)).astype(mask_type)
@@ -481,19 +481,14 @@ def test_a_stray_value_is_found_in_a_mask_s_last_block():
         akl.k3(np.zeros(10**6), 1.0, mask=mask)
 
 
-@pytest.mark.parametrize("name", ["k1", "k2", "k3", "control_variate", "kl_penalty"])
-def test_a_traced_clip(autograd, name):
+def test_a_traced_clip(autograd):
     logprob, ref = (autograd.array(side, np.float32) for side in ([-1, -9, -2], [-1.5, -1, -8]))
-
-    def clipped(logprob, clip):
-        return FUNCTIONS[name](logprob, ref, clip=clip)
-
-    compiled, bound = autograd.compile(clipped), autograd.array(2.0)
-    found = autograd.numpy(compiled(logprob, bound))
-    assert_allclose(found, autograd.numpy(clipped(logprob, 2.0)), rtol=2e-6, strict=True)
-    assert_allclose(
-        autograd.gradient(lambda x: compiled(x, bound), logprob),
-        autograd.gradient(lambda x: clipped(x, 2.0), logprob),
-        rtol=2e-6,
-    )
-    assert np.isnan(autograd.numpy(compiled(logprob, -bound))).all()
+    names = "k1", "k2", "k3", "control_variate", "kl_penalty"
+    functions = [lambda x, clip, f=FUNCTIONS[name]: f(x, ref, clip=clip) for name in names]
+    compiled, inputs = compiled_together(autograd, functions), [logprob] * len(names)
+    values, slopes = compiled(inputs, autograd.array(2.0))
+    for name, function, value, slope in zip(names, functions, values, slopes, strict=True):
+        eager = partial(function, clip=2.0)
+        assert_allclose(value, autograd.numpy(eager(logprob)), 2e-6, err_msg=name, strict=True)
+        assert_allclose(slope, autograd.gradient(eager, logprob), 2e-6, err_msg=name)
+    assert np.isnan(compiled(inputs, autograd.array(-2.0))[0]).all()

@@ -1,5 +1,6 @@
 """`watch` on the real GRPOTrainer. Oracles: TRL's own `kl`, and enumeration over the vocabulary."""
 
+import gc
 import inspect
 import json
 import os
@@ -29,6 +30,14 @@ SAMPLED = ["approxkl/k1", "approxkl/k3", "approxkl/mean_ratio"]
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Each trainer collects garbage, and walking all that is imported would take most of a test."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)
@@ -305,12 +314,7 @@ def test_two_ranks_log_all_their_rows_and_take_logits_together(cli, model):
     shared |= {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1), "OMP_NUM_THREADS": "1"}
     shared |= {"CUDA_VISIBLE_DEVICES": ""}
     command = [sys.executable, Path(__file__).with_name("trainer.py"), model, "out"]
-    ranks = [subprocess.Popen(command, env=shared | {"RANK": r, "LOCAL_RANK": r}) for r in "01"]
-    try:
-        assert [rank.wait(300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    subprocess.run(command, env=shared, check=True, timeout=330)
     first, second = (json.loads(Path(f"out/{rank}.json").read_bytes()) for rank in "01")
     logs = logs_of(first["logs"])
     assert list(logs) == [1, 2, 3, 4] and len(first["seen"]) == len(second["seen"]) == 24

@@ -1,6 +1,10 @@
-"""A real GRPOTrainer on a tiny model, and a record of what its loss saw. Run it for one rank."""
+"""A real GRPOTrainer on a tiny model, and a record of what its loss saw. Run it for two ranks."""
 
+import gc
 import json
+import multiprocessing
+import os
+import signal
 import sys
 from pathlib import Path
 
@@ -145,12 +149,13 @@ def count_passes(trainer):
     return passes
 
 
-if __name__ == "__main__":
-    model, out = map(Path, sys.argv[1:])
+def train_one_rank(rank, model, out):
+    signal.alarm(300)  # a rank whose partner has failed would wait for it
+    os.environ["RANK"] = os.environ["LOCAL_RANK"] = str(rank)
     # Six rows a rank, so that a prompt's four completions straddle the ranks.
     shares = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2}
     trainer = make_trainer(model, out, **shares, max_steps=4, use_cpu=True, ddp_backend="gloo")
-    rank = trainer.accelerator.process_index
+    assert trainer.accelerator.process_index == rank
 
     class TruncateOneRank(transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
@@ -163,3 +168,15 @@ if __name__ == "__main__":
     found = {"seen": trainer.seen, "logs": trainer.state.log_history}
     (out / f"{rank}.json").write_text(json.dumps(found))
     torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    gc.freeze()
+    # Forked, so that the ranks share the imports, which take longer than the training.
+    fork, paths = multiprocessing.get_context("fork"), [Path(one) for one in sys.argv[1:]]
+    ranks = [fork.Process(target=train_one_rank, args=(rank, *paths)) for rank in (0, 1)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join()
+    assert [process.exitcode for process in ranks] == [0, 0]

@@ -1,4 +1,12 @@
-"""The little that differs between NumPy, torch and jax. Neither of the last two is imported."""
+"""One way to handle the arrays of NumPy, torch and jax. Neither of the last two is imported.
+
+A formula calls `as_floats` on its arguments, and then computes with `xp = namespace(...)`, whose
+functions have the same names in all three. This module holds the little that differs: gradients,
+types, devices and masks.
+
+Bad input is refused where its values are at hand. A traced array has none yet, and to read one on a
+GPU would stall it, so there a bad value gives NaN instead.
+"""
 
 import math
 import sys
@@ -30,15 +38,21 @@ def namespace(*arrays: Array) -> Any:
     return np
 
 
+def _is_torch(*arrays: Array) -> bool:
+    return bool(namespace(*arrays).__name__ == "torch")
+
+
 def quiet(xp: Any) -> AbstractContextManager[Any]:
     """Silence NumPy about inf and NaN, which are documented results."""
     return np.errstate(all="ignore") if xp is np else nullcontext()
 
 
 def detach(array: Array) -> Array:
+    """Return the same values, without a gradient."""
     xp = namespace(array)
     if xp is np:
-        return array if (hold := _HOLD.get()) is None else hold(array)
+        hold = _HOLD.get()
+        return array if hold is None else hold(array)
     return array.detach() if xp.__name__ == "torch" else sys.modules["jax"].lax.stop_gradient(array)
 
 
@@ -67,7 +81,7 @@ def replaying_detach(
 
 
 def cast(array: Array, dtype: Any) -> Array:
-    if namespace(array).__name__ == "torch":
+    if _is_torch(array):
         return array.to(dtype)
     return array if array.dtype == dtype else array.astype(dtype)
 
@@ -85,7 +99,7 @@ def is_traced(array: Array) -> bool:
 def is_plain_torch(*arrays: Array) -> bool:
     """Tell whether these are ordinary tensors in eager torch, which the tuned kernels can take.
 
-    Compilers, `torch.func`, forward-mode AD and subclasses get the readable formulas instead.
+    Compilers, `torch.func`, forward-mode AD and subclasses get the formulas instead.
     """
     torch = namespace(*arrays)
     if torch.__name__ != "torch" or torch.compiler.is_compiling() or torch.jit.is_tracing():
@@ -122,7 +136,8 @@ def to_numpy(values: Array) -> Floats:
         raise ValueError("rows have unequal lengths: pad them and pass a mask") from None
     if array.dtype.kind in "biuf" or array.dtype.name == "bfloat16":
         return array
-    if place := next((list(at) for at, value in np.ndenumerate(array) if value is None), None):
+    place = next((list(at) for at, value in np.ndenumerate(array) if value is None), None)
+    if place:
         raise ValueError(
             f"expected real numbers, but the value at {place} is None, as servers write for a "
             "token that they did not score, such as a prompt's first: drop that position from "
@@ -158,12 +173,12 @@ def working_type(values: tuple[Array, ...], arrays: list[Array]) -> Any:
 
 def _are_narrow(values: tuple[Array, ...], arrays: Sequence[Array]) -> bool:
     """Python numbers have no say. Floats on a device have it all: float64 may not exist there."""
-    tensors = [value for value in values if namespace(value).__name__ == "torch"]
-    deciding = [one for one in tensors if one.is_floating_point() and not one.is_cpu] or [
-        array
-        for value, array in zip(values, arrays, strict=True)
-        if type(value) not in (int, float)
+    deciding = [
+        one for one in values if _is_torch(one) and one.is_floating_point() and not one.is_cpu
     ]
+    if not deciding:
+        pairs = zip(values, arrays, strict=True)
+        deciding = [array for value, array in pairs if type(value) not in (int, float)]
     types = [str(getattr(array, "dtype", "")) for array in deciding]
     return bool(types) and all(name.endswith(("float16", "float32", "f4", "f2")) for name in types)
 
@@ -187,6 +202,13 @@ def as_mask(mask: Array, *, like: Array, name: str = "mask") -> Array:
         booleans = checked_booleans(to_numpy(mask), name)
     check_broadcast(like.shape, booleans.shape)
     return _beside(booleans, like)
+
+
+def masked(values: Array, mask: Array) -> Array:
+    """Return 0, with a gradient of 0, wherever the mask is 0."""
+    if mask is None:
+        return values
+    return nan_if_stray(namespace(values).where(as_mask(mask, like=values), values, 0.0), mask)
 
 
 def nan_if_stray(values: Array, mask: Array) -> Array:
@@ -220,17 +242,33 @@ def _in_library(values: Array, like: Array) -> Array:
 def _beside(values: Array, like: Array) -> Array:
     """Put values in the library of `like`, and on its device."""
     values = _in_library(values, like)
-    return values.to(like.device) if namespace(like).__name__ == "torch" else values
+    return values.to(like.device) if _is_torch(like) else values
 
 
 def checked_booleans(mask: Floats, name: str = "mask") -> Floats:
-    booleans: Floats = mask != 0 if mask.dtype != bool else mask.copy()
-    if mask.dtype != bool and (is_stray := booleans & (mask != 1)).any():
+    if mask.dtype == bool:
+        return mask.copy()
+    booleans: Floats = mask != 0
+    is_stray = booleans & (mask != 1)
+    if is_stray.any():
         raise ValueError(
             f"{name} must hold only booleans, 0 or 1, but it holds {mask[is_stray][0]}: pass a "
             "comparison, such as labels != -100, or additive_mask == 0"
         )
     return booleans
+
+
+def clipped(values: Array, clip: Array) -> Array:
+    """Bound the values by ±clip, which may be None, or traced."""
+    if clip is None:
+        return values
+    if not is_traced(clip):
+        check_clip(clip)
+        return namespace(values).clip(values, -float(clip), float(clip))
+    values, clip = as_arrays(values, detach(clip))
+    xp, clip = namespace(clip), cast(clip, values.dtype)
+    clip = xp.where(clip > 0, clip, math.nan)
+    return xp.clip(values, -clip, clip)
 
 
 def check_clip(clip: float | None) -> None:

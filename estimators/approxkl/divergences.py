@@ -4,8 +4,6 @@ An f-divergence is the mean of f(r) under q, for a convex f. Subtracting f's tan
 leaves that mean as it is, provided that q covers p, and makes each value non-negative.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from typing import Literal

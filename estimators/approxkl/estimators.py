@@ -7,29 +7,15 @@ q covers p. Hence (Schulman, "Approximating KL Divergence", 2020):
     k2 = ½(log r)²           never negative, but biased
     k3 = (r − 1) − log r     k1 plus a term of mean zero that makes it never negative
 
-Each takes NumPy, torch or jax arrays and returns the same kind, in the broadcast shape.
+Each takes NumPy, torch or jax arrays and returns the same kind, in the broadcast shape. The
+rest of the package often holds log r already, and then calls `k1_of`, `k2_of` and `k3_of`.
 """
 
-from __future__ import annotations
-
 import math
-from collections.abc import Callable
 
-from approxkl._arrays import (
-    Array,
-    as_arrays,
-    as_floats,
-    as_mask,
-    cast,
-    check_clip,
-    detach,
-    is_plain_torch,
-    is_traced,
-    namespace,
-    nan_if_stray,
-    quiet,
-)
-from approxkl._kernels import numpy_k3 as kernels
+from approxkl._arrays import Array, as_floats, clipped, masked, namespace, quiet
+from approxkl._kernels import kernels_for, tuned_k3
+from approxkl._kernels.accurate import k3_series
 
 
 def k1(
@@ -57,7 +43,8 @@ def k1(
     >>> akl.k1([-1.0, -2.0], [-1.5, -1.0])
     array([ 0.5, -1. ])
     """
-    return k1_of(log_ratio_of(logprob, ref_logprob, mask, clip))
+    log_ratio = log_ratio_of(logprob, ref_logprob, mask, clip)
+    return 0.0 - log_ratio  # plain negation would give −0.0 at a tie
 
 
 def k2(
@@ -85,10 +72,12 @@ def k2(
     >>> akl.k2([-1.0, -2.0], [-1.5, -1.0])
     array([0.125, 0.5  ])
     """
-    return k2_of(log_ratio_of(logprob, ref_logprob, mask, clip))
+    log_ratio = log_ratio_of(logprob, ref_logprob, mask, clip)
+    with quiet(namespace(log_ratio)):
+        return 0.5 * log_ratio * log_ratio
 
 
-@kernels.for_plain_numpy
+@tuned_k3  # NumPy and eager torch get the same from a faster path
 def k3(
     logprob: Array, ref_logprob: Array, *, mask: Array = None, clip: float | None = None
 ) -> Array:
@@ -117,8 +106,10 @@ def k3(
     array([0.107, 0.718, 0.   ])
     """
     log_ratio = log_ratio_of(logprob, ref_logprob, mask, clip)
-    expm1 = namespace(log_ratio).expm1
-    return _mended(lambda d: expm1(d) - d, log_ratio)
+    xp = namespace(log_ratio)
+    d = xp.where(log_ratio == math.inf, 1e4, log_ratio)  # still inf below, but never inf − inf
+    # r − 1 is expm1(d). Near 0 the two terms cancel, so their series takes over.
+    return xp.where(xp.abs(d) < 1, k3_series(d), xp.expm1(d) - d)
 
 
 def control_variate(
@@ -158,30 +149,18 @@ def control_variate(
     return control_variate_of(log_ratio_of(logprob, ref_logprob, mask, clip), float(coefficient))
 
 
-def log_ratio_of(logprob: Array, ref_logprob: Array, mask: Array, clip: float | None) -> Array:
+def log_ratio_of(
+    logprob: Array, ref_logprob: Array, mask: Array = None, clip: float | None = None
+) -> Array:
     """Return log r, clipped, and 0 where masked: every estimator is 0 there."""
     logprob, ref_logprob = as_floats(logprob, ref_logprob)
-    xp = namespace(logprob)
-    with quiet(xp):
-        log_ratio = ref_logprob - logprob
+    with quiet(namespace(logprob)):
         # Masking comes before exp: afterwards, 0 × inf would put NaN in the value or the gradient.
-        if mask is not None:
-            log_ratio = nan_if_stray(xp.where(as_mask(mask, like=log_ratio), log_ratio, 0.0), mask)
-        return log_ratio if clip is None else _clipped(log_ratio, clip)
-
-
-def _clipped(log_ratio: Array, clip: Array) -> Array:
-    if not is_traced(clip):
-        check_clip(clip)
-        return namespace(log_ratio).clip(log_ratio, -float(clip), float(clip))
-    log_ratio, clip = as_arrays(log_ratio, detach(clip))
-    xp, clip = namespace(clip), cast(clip, log_ratio.dtype)
-    clip = xp.where(clip > 0, clip, math.nan)  # a traced value cannot be refused
-    return xp.clip(log_ratio, -clip, clip)
+        return clipped(masked(ref_logprob - logprob, mask), clip)
 
 
 def k1_of(log_ratio: Array) -> Array:
-    return 0.0 - log_ratio  # plain negation would give −0.0 at a tie
+    return 0.0 - log_ratio
 
 
 def k2_of(log_ratio: Array) -> Array:
@@ -190,33 +169,9 @@ def k2_of(log_ratio: Array) -> Array:
 
 
 def k3_of(log_ratio: Array) -> Array:
-    expm1 = namespace(log_ratio).expm1
-    return _mended(lambda d: expm1(d) - d, log_ratio)
-
-
-def _mended(formula: Callable[[Array], Array], log_ratio: Array) -> Array:
-    """Apply k3's formula, except near 0, where its terms cancel and a series takes over."""
-    xp = namespace(log_ratio)
-    if xp.__name__ == "numpy":
-        return kernels.k3(log_ratio)  # the same two formulas, tuned
-    if is_plain_torch(log_ratio):
-        from approxkl._kernels.torch_k3 import K3
-
-        return K3.apply(log_ratio)
-    # Each formula sees only its own inputs, so that the other's overflow reaches no gradient.
-    is_near = xp.abs(log_ratio) < 1
-    near, far = xp.where(is_near, log_ratio, 0.0), xp.where(is_near, 0.0, log_ratio)
-    finite = xp.where(far == math.inf, 1e4, far)  # which still gives inf, where inf − inf would not
-    return xp.where(is_near, k3_series(near), formula(finite))
-
-
-def k3_series(log_ratio: Array) -> Array:
-    """Return k3 by Taylor's series, which keeps every digit for a log-ratio between −1 and 1."""
-    last = 18 if log_ratio.dtype == namespace(log_ratio).float64 else 11
-    series = 1 / math.factorial(last)
-    for power in range(last - 1, 1, -1):
-        series = series * log_ratio + 1 / math.factorial(power)
-    return series * log_ratio * log_ratio
+    if kernels := kernels_for(log_ratio):
+        return kernels.k3_of(log_ratio)
+    return k3(namespace(log_ratio).zeros_like(log_ratio), log_ratio)
 
 
 def control_variate_of(log_ratio: Array, coefficient: float) -> Array:

@@ -1,1 +1,1 @@
-"""Arrays, checks, text, threads and tuned kernels: what every other part stands on."""
+"""Checks, text, files and threads: what every other part stands on."""

@@ -5,8 +5,11 @@ from decimal import Decimal
 
 
 def short(value: float, digits: int = 3) -> str:
-    if not math.isfinite(value):
-        return "" if math.isnan(value) else "-∞" if value < 0 else "∞"
+    """Write a number to so many significant digits. NaN is written as nothing."""
+    if math.isnan(value):
+        return ""
+    if math.isinf(value):
+        return "-∞" if value < 0 else "∞"
     value = float(f"{value:.{digits}g}")
     if 10 ** min(digits, 3) <= abs(value) < 1e6:
         return f"{value:,.0f}"
@@ -20,13 +23,17 @@ def percent(share: float) -> str:
     """Write a share, which rounds to 100% only if it is 1."""
     if not math.isfinite(share):
         return short(share)
-    return "over 99.9%" if 0.9995 <= share < 1 else f"{short(100 * share, 2 + (share >= 0.1))}%"
+    if 0.9995 <= share < 1:
+        return "over 99.9%"
+    return f"{short(100 * share, 3 if share >= 0.1 else 2)}%"
 
 
 def with_error(value: float, error: float) -> str:
     """Keep two digits of the error, and the value's digits down to the same place."""
-    if not (math.isfinite(value) and 0 < error < math.inf):
-        return short(value, 4) + (" ± ∞" if math.isfinite(value) and error == math.inf else "")
+    if not (math.isfinite(value) and error > 0):
+        return short(value, 4)
+    if error == math.inf:
+        return f"{short(value, 4)} ± ∞"
     if error < 1e-9 * abs(value):  # mere rounding
         return short(value, 6)
     place = int(f"{error:.1e}".split("e")[1]) - 1

@@ -1,52 +1,12 @@
-"""Users' text, coming in and going out to a terminal."""
+"""Words for a terminal: lists, plurals, columns and safe characters."""
 
-import io
-import json
 import math
-import re
 import textwrap
-import tomllib
-import unicodedata
 from collections.abc import Mapping
-from pathlib import Path
-from typing import IO, Any, TextIO
 
-_MAX_TOML = 20_000_000
-
-
-def open_text(path: Path, *, errors: str = "strict") -> TextIO:
-    """Open UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
-    return as_text(path.open("rb"), errors=errors)
-
-
-def as_text(file: IO[bytes], *, errors: str = "strict") -> TextIO:
-    encoding = json.detect_encoding(file.read(4))
-    file.seek(0)
-    return io.TextIOWrapper(file, encoding=encoding, errors=errors, newline="")
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > _MAX_TOML:
-            raise ValueError(f"it is past the limit of {_MAX_TOML:,} bytes: generate long lists")
-        with open_text(path) as file:
-            return tomllib.loads(text := file.read())
-    except OSError as error:
-        raise ValueError(f"it cannot be read: {error.strerror}") from None
-    except UnicodeError:
-        raise ValueError("it is not Unicode text: save it as UTF-8") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ValueError(f"it is not valid TOML: {error}. {_toml_cure(text, str(error))}") from None
-
-
-def _toml_cure(text: str, error: str) -> str:
-    """Name the character at fault if it only looks like ASCII, as text pasted from a page may."""
-    if at := re.search(r"at line (\d+), column (\d+)", error):
-        found = text.split("\n")[int(at[1]) - 1][int(at[2]) - 1 :][:1]
-        if not found.isascii():
-            name = unicodedata.name(found, "unnamed").lower()
-            return f"The character there is U+{ord(found):04X}, {name}: type it again in ASCII"
-    return "Fix that line"
+from approxkl._core.storage import as_text as as_text  # MOVED
+from approxkl._core.storage import open_text as open_text  # MOVED
+from approxkl._core.storage import read_toml as read_toml  # MOVED
 
 
 def writable(text: str) -> str:
@@ -64,6 +24,7 @@ def plural(count: int, noun: str) -> str:
 
 
 def listed(words: list[str], most: float = math.inf) -> str:
+    """Return "a, b and c"; or, of more than `most` words, "a, b and 5 more"."""
     if len(words) > most:
         words = [*words[: int(most) - 1], f"{len(words) - int(most) + 1} more"]
     return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

@@ -1,1 +1,89 @@
-"""The formulas, each tuned for one array library. Tests hold each to its readable formula."""
+"""The tuned paths that stand behind the formulas, and the choice between them.
+
+A *kernel* computes what a formula does, in a way that suits one library. NumPy and eager torch run
+one operation at a time, so their kernels work in place, on blocks that fit the cache. A compiler
+does that itself, so jax and `torch.compile` run the formulas as they are written.
+`tests/test_tuned.py` holds each kernel to its formula.
+"""
+
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, TypeVar
+
+import numpy as np
+
+from approxkl._arrays import Array, as_floats, cast, detach, is_plain_torch, is_traced, namespace
+from approxkl._kernels import for_numpy
+
+Formula = TypeVar("Formula", bound=Callable[..., Array])
+
+
+def kernels_for(*arrays: Array) -> ModuleType | None:
+    """Return the module whose kernels can take these arrays, or None if only a formula can."""
+    if namespace(*arrays) is np:
+        return for_numpy
+    if is_plain_torch(*arrays):
+        from approxkl._kernels import for_torch
+
+        return for_torch
+    return None
+
+
+def tuned_k3(formula: Formula) -> Formula:
+    """Put the kernels behind `k3`. They take the log-probs, so NumPy can subtract by blocks."""
+
+    def k3(
+        logprob: Array, ref_logprob: Array, *, mask: Array = None, clip: float | None = None
+    ) -> Array:
+        sides = as_floats(logprob, ref_logprob)
+        kernels = kernels_for(*sides)
+        if kernels is None or is_traced(clip):
+            return formula(*sides, mask=mask, clip=clip)
+        return kernels.k3(*sides, mask, clip)
+
+    return functools.update_wrapper(k3, formula)  # type: ignore[return-value]
+
+
+def tuned_kl(
+    formula: Callable[[Array, Array], Array],
+    logits: Array,
+    ref_logits: Array,
+    dtype: Any,
+    counted: Array,
+    has_mask: bool,
+) -> tuple[Array, bool]:
+    """Return the formula's KL in each counted row, and whether such a row may be all −inf."""
+    xp = namespace(logits)
+    if xp.__name__ == "jax.numpy":
+        from approxkl._kernels import for_jax
+
+        formula = for_jax.compiled(formula)
+
+    def by_formula(logits: Array, ref_logits: Array, counted: Array | None = None) -> Array:
+        sides = [cast(logits, dtype), cast(ref_logits, dtype)]
+        if counted is not None:
+            sides = [xp.where(counted[..., None], side, 0.0) for side in sides]
+        return formula(*sides)
+
+    if is_plain_torch(logits, ref_logits, counted):
+        from approxkl._kernels import for_torch
+
+        return for_torch.kl_of_rows(logits, ref_logits, counted, dtype, by_formula)
+    if xp is np:
+        kl = for_numpy.kl_of_rows(logits, ref_logits, counted, dtype, formula)
+    else:
+        kl = by_formula(logits, ref_logits, counted if has_mask else None)
+    return kl, not is_traced(kl) and bool(xp.isnan(kl).any())
+
+
+def with_slope(value: Array, slope: Array, logprob: Array) -> Array:
+    """Return `value` with the gradient `slope` in `logprob`, or 0 where either is not finite."""
+    if is_plain_torch(value, logprob):
+        from approxkl._kernels import for_torch
+
+        return for_torch.with_slope(value, slope, logprob)
+    xp, fixed = namespace(logprob), detach(logprob)
+    has_slope = xp.isfinite(fixed) & xp.isfinite(slope) & (slope != 0)
+    score = xp.where(has_slope, logprob - fixed, 0.0)  # which is 0 in value
+    return value + xp.where(has_slope, slope, 0.0) * score

@@ -6,36 +6,39 @@ from pathlib import Path
 
 from approxkl._core import checks
 from approxkl._core.rounding import percent, short
-from approxkl._core.text import aligned, printable, read_toml, wrapped
+from approxkl._core.storage import read_toml
+from approxkl._core.text import aligned, printable, wrapped
 from approxkl.auditing.inspection import audit
-from approxkl.catalog.frameworks import DEFAULTS, RECIPES, placed, recipe
-from approxkl.catalog.recipes import Recipe
+from approxkl.catalog.recipes import DEFAULTS, RECIPES, Recipe, placed, recipe
 from approxkl.cli.auditing import reading
 from approxkl.inference.result import headline
 from approxkl.io.reading import read_whole
 from approxkl.io.rollouts import Rollouts
 from approxkl.training import explanation
-from approxkl.training.logged import logged
 
 
 def recipes(options: Namespace) -> None:
     if options.file is None:
-        rows = [["recipe", "default", "placement", "releases", "value, with d = log r"]]
-        for name, one in RECIPES.items():
-            releases = f"{one.releases}, then removed" if one.removed_in else one.releases
-            is_default = "yes" if one in DEFAULTS.values() else ""
-            rows.append([name, is_default, one.placement, releases, explanation.formula(one)])
-        print(aligned(rows))
+        _list_recipes()
         return
     rollouts, summary = _read(options)
     rows, lacks = [["recipe", "aggregation", "would log", "clamped", ""]], dict[str, str]()
     for name, one in RECIPES.items():
-        found = logged(one, rollouts)
-        mark = found.lack and lacks.setdefault(found.lack, f"({len(lacks) + 1})")
+        found = explanation.logged(one, rollouts)
+        mark = lacks.setdefault(found.lack, f"({len(lacks) + 1})") if found.lack else ""
         figures = [short(found.value, 6), percent(found.clamped)] if found.is_known else ["?", "?"]
         rows.append([name, one.aggregate, *figures, mark])
     notes = [printable(wrapped(f"{mark} {lack}", 4)) for lack, mark in lacks.items()]
     print(aligned(rows), "", *notes, summary, sep="\n")
+
+
+def _list_recipes() -> None:
+    rows = [["recipe", "default", "placement", "releases", "value, with d = log r"]]
+    for name, one in RECIPES.items():
+        releases = f"{one.releases}, then removed" if one.removed_in else one.releases
+        is_default = "yes" if one in DEFAULTS.values() else ""
+        rows.append([name, is_default, one.placement, releases, explanation.formula(one)])
+    print(aligned(rows))
 
 
 def explain(options: Namespace) -> None:
@@ -46,15 +49,12 @@ def explain(options: Namespace) -> None:
     lines, summary = explanation.explain(chosen), []
     if options.file is not None:
         rollouts, text = _read(options)
-        found, summary = logged(chosen, rollouts), ["", text]
-        figures = (
-            f"it would log {short(found.value, 6)}, with {percent(found.clamped)} of the tokens "
-            "clamped."
-        )
-        lines["File"] = (
-            f"{figures if found.is_known else 'what it would log is unknown.'} {found.lack}"
-        )
-    body = [wrapped(f"{f'{key}:':<10}{line}", 10) for key, line in lines.items()]
+        found, summary = explanation.logged(chosen, rollouts), ["", text]
+        lines["File"] = f"what it would log is unknown. {found.lack}"
+        if found.is_known:
+            figures = f"{short(found.value, 6)}, with {percent(found.clamped)} of the tokens"
+            lines["File"] = f"it would log {figures} clamped. {found.lack}"
+    body = [wrapped(f"{key + ':':<10}{line}", 10) for key, line in lines.items()]
     title = chosen.name
     if options.recipe in DEFAULTS:
         title += f", which {options.recipe} now stands for"

@@ -1,1 +1,1 @@
-"""The KL penalty in training: a correct one, the frameworks' own, and their exact gradients."""
+"""The KL in training: what a penalty descends, what a recipe logs, and the hook for TRL."""

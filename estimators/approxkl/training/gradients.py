@@ -14,9 +14,9 @@ import numpy as np
 
 from approxkl._arrays import Floats
 from approxkl._core import checks
-from approxkl._core.options import PLACEMENTS, WEIGHTS, Placement, Weight
+from approxkl._core.checks import PLACEMENTS, WEIGHTS, Placement, Weight
 from approxkl.catalog.estimator import Draws, Estimator
-from approxkl.catalog.probes import MILD
+from approxkl.catalog.functions import MILD
 from approxkl.catalog.selection import EstimatorLike, as_estimator
 from approxkl.distributions.base import ExactnessWarning
 from approxkl.distributions.categorical import Categorical, CategoricalPair
@@ -42,14 +42,16 @@ class Penalty:
         estimator.require_per_draw("a gradient")
         if estimator.is_random:
             raise ValueError(f"{estimator.title} is random, so it has no exact gradient")
+        recipe = estimator.recipe
         if placement is None:
-            placement = estimator.recipe.placement if estimator.recipe else "loss"
-        if weight is None and estimator.recipe:
-            weight = estimator.recipe.weight
+            placement = recipe.placement if recipe else "loss"
         placement = checks.choice("placement", placement, PLACEMENTS)
-        if placement == "loss" and not estimator.recipe:
+        if placement == "loss" and not recipe:
             estimator.slope(MILD)  # which raises if it has none
-        weight = None if weight is None else checks.choice("weight", weight, WEIGHTS)
+        if weight is not None:
+            weight = checks.choice("weight", weight, WEIGHTS)
+        elif recipe:
+            weight = recipe.weight
         return cls(estimator, placement, weight)
 
     @property
@@ -119,8 +121,8 @@ def expected_gradient(
     """
     pair, penalty = pair_of(q, p, sampler), Penalty.of(as_estimator(estimator), placement, weight)
     if isinstance(pair, MarkovPair) and pair.sampler == pair.q:
-        return _checked(_over_sequences(pair, penalty))
-    return _checked(gradient_moments(pair, penalty)[0])
+        return _warn_of_nan(_over_sequences(pair, penalty))
+    return _warn_of_nan(gradient_moments(pair, penalty)[0])
 
 
 def gradient_variance(
@@ -163,10 +165,10 @@ def gradient_variance(
     array([0.16, 0.16])
     """
     penalty = Penalty.of(as_estimator(estimator), placement, weight)
-    return _checked(gradient_moments(pair_of(q, p, sampler), penalty)[1])
+    return _warn_of_nan(gradient_moments(pair_of(q, p, sampler), penalty)[1])
 
 
-def _checked(result: Floats) -> Floats:
+def _warn_of_nan(result: Floats) -> Floats:
     if np.isnan(result).any():
         message = "the penalty or its slope is not finite for a token that is drawn, so this is NaN"
         warnings.warn(message, ExactnessWarning, stacklevel=3)
@@ -180,14 +182,14 @@ def _weighted_factors(
     log_weight, chance = logprob - sampler, np.exp(sampler)
     factor = penalty.factor(Draws(log_ratio, (logprob, ref_logprob)), log_weight)
     first, second = chance * factor, chance * factor * factor
-    if (is_far := ~np.isfinite(factor) & (log_ratio > _LARGEST) & (log_ratio < math.inf)).any():
+    is_far = ~np.isfinite(factor) & (log_ratio > _LARGEST) & (log_ratio < math.inf)
+    if is_far.any():
         # Where r overflows, c is either far below r or in proportion to it. So take c where r
         # still fits, and let p carry the rest of r, without adding it to a masked logit.
-        near = penalty.factor(Draws.at(np.array([_LARGEST])), np.zeros(1))[0] / math.exp(_LARGEST)
+        per_r = penalty.factor(Draws.at(np.array([_LARGEST])), np.zeros(1))[0] / math.exp(_LARGEST)
         drawn_by = logprob if penalty.corrects else sampler  # under q/sampler, the mean is q's own
-        scaled = (
-            near * np.exp((drawn_by - logprob) + ref_logprob) if abs(near) > 1e-4 else 0 * chance
-        )
+        mass = np.exp((drawn_by - logprob) + ref_logprob)
+        scaled = per_r * mass if abs(per_r) > 1e-4 else 0 * chance
         first = np.where(is_far, scaled, first)
         second = np.where(is_far, np.exp(2 * np.log(np.abs(scaled)) - sampler), second)
     is_drawn = sampler > -math.inf
@@ -196,6 +198,7 @@ def _weighted_factors(
 
 @np.errstate(all="ignore")
 def gradient_moments(pair: object, penalty: Penalty) -> tuple[Floats, Floats]:
+    """Return the mean and the variance of one draw's gradient, for each of q's logits."""
     if not isinstance(pair, CategoricalPair):
         raise ValueError(
             "gradients need a categorical pair; expected_gradient also takes Markov policies "
@@ -217,6 +220,7 @@ def gradient_moments(pair: object, penalty: Penalty) -> tuple[Floats, Floats]:
 
 @np.errstate(all="ignore")
 def _over_sequences(pair: MarkovPair, penalty: Penalty) -> Floats:
+    """Sum the gradient from the last step back, so that a reward reaches the tokens before it."""
     q, possible = pair.q.probs, pair.q._reachable()
     sides = pair.q.logprobs, pair.p.logprobs, pair.q.logprobs
     own = np.where(possible, _weighted_factors(penalty, pair.log_ratio, *sides)[0], 0.0)
@@ -238,13 +242,14 @@ def describe_gradient(gradient: Floats) -> str:
     """Say what a gradient on `PROBE` descends, to complete "its gradient …"."""
     q, p = PROBE
     own, swapped = expected_gradient(q, p, "k1", placement="reward"), q.probs - p.probs
-    for meaning, candidate in {
+    candidates = {
         "descends KL(q‖p)": own,
         "descends KL(p‖q), not KL(q‖p)": swapped,
         "is zero on average, so it adds only noise": 0 * own,
         "descends KL(q‖p) − KL(p‖q), which is no divergence": own - swapped,
         "ascends KL(q‖p)": -own,
-    }.items():
+    }
+    for meaning, candidate in candidates.items():
         if np.allclose(gradient, candidate, rtol=0, atol=1e-5):
             return meaning
     return "descends neither KL(q‖p) nor KL(p‖q)"

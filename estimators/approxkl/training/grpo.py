@@ -22,8 +22,8 @@ class Task:
     def score(self, logprobs: Floats) -> tuple[Floats, Floats]:
         """Return the exact reward and KL(q‖p), as means over the prompts."""
         q = np.exp(logprobs)
-        per_answer = self.rewards, logprobs - self.ref_logprobs
-        reward, kl = ((q * values).sum(axis=-1).mean(axis=-1) for values in per_answer)
+        reward = (q * self.rewards).sum(axis=-1).mean(axis=-1)
+        kl = (q * (logprobs - self.ref_logprobs)).sum(axis=-1).mean(axis=-1)
         return reward, kl
 
     def optimum(self, beta: float) -> Floats:
@@ -32,10 +32,9 @@ class Task:
 
     def swapped_optimum(self, beta: float) -> Floats:
         """Maximise reward − β·KL(p‖q), which gives q = β·p/(μ − reward) for some μ."""
-        scaled, gap = (
-            beta * np.exp(self.ref_logprobs),
-            self.rewards.max(-1, keepdims=True) - self.rewards,
-        )
+        scaled = beta * np.exp(self.ref_logprobs)
+        gap = self.rewards.max(-1, keepdims=True) - self.rewards
+        # Bisect for μ less the best reward, at which q sums to 1.
         low, high = np.zeros_like(gap[:, :1]), np.full_like(gap[:, :1], beta)
         for _ in range(100):
             middle = (low + high) / 2
@@ -76,10 +75,8 @@ class Trainer:
         def penalty(placement: str, logprobs: Floats) -> Floats | float:
             if self.penalty is None or self.penalty.placement != placement:
                 return 0.0
-            factor = self.penalty.factor(
-                Draws.of(logprobs, task.ref_logprobs + 0 * old), logprobs - old
-            )
-            return np.where(drawn > 0, beta * factor, 0.0)
+            draws = Draws.of(logprobs, task.ref_logprobs + 0 * old)
+            return np.where(drawn > 0, beta * self.penalty.factor(draws, logprobs - old), 0.0)
 
         reward = task.rewards - penalty("reward", old)
         advantage = reward - mean(reward)
@@ -89,9 +86,8 @@ class Trainer:
         for _ in range(self.epochs):
             ratio = np.exp(logprobs - old)
             is_clipped = np.where(advantage > 0, ratio > 1 + self.clip, ratio < 1 - self.clip)
-            pull = drawn * (
-                np.where(is_clipped, 0.0, ratio * advantage) - penalty("loss", logprobs)
-            )
+            gain = np.where(is_clipped, 0.0, ratio * advantage)
+            pull = drawn * (gain - penalty("loss", logprobs))
             gradient = pull - np.exp(logprobs) * pull.sum(axis=-1, keepdims=True)
             logprobs = log_softmax(logprobs + self.learning_rate * gradient)
         return logprobs

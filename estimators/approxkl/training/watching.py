@@ -1,25 +1,33 @@
-"""`watch`: the KL inside TRL's GRPOTrainer. Only this file and trl_*.py know TRL's insides."""
+"""`watch`: the KL and its interval, in the logs of TRL's GRPOTrainer.
+
+It wraps three of the trainer's methods. Scoring shows the policy's log-probs. The loss reduces them
+to a `MicroBatch`, which the ranks exchange. The log pools all of those since the last log.
+"""
 
 from __future__ import annotations
 
 import logging
+import math
 import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from approxkl._arrays import Array, to_numpy
-from approxkl.io.recording import save
-from approxkl.training.trl_logits import exact_kl, random_state
-from approxkl.training.trl_sampler import SCORE, departures
-from approxkl.training.window import MicroBatch, metrics
+import numpy as np
 
-_OLDEST, _NEWEST = (0, 24), (1, 20)
-_RELEASES = "TRL {}.{} to {}.{}".format(*_OLDEST, *_NEWEST)
-_HOOKS = ("_compute_loss", SCORE, "_metrics", "log")
+from approxkl._arrays import Array, Floats, to_numpy
+from approxkl.inference.aggregation import Clusters
+from approxkl.inference.exact import exact_mean
+from approxkl.inference.groups import Labels, numbered
+from approxkl.inference.meter import Meter, merged, readings
+from approxkl.io.recording import save
+from approxkl.training import trl_insides
+from approxkl.training.trl_insides import LOSS, SCORE
+
 _LOGGER = logging.getLogger("approxkl")
 
 
@@ -50,34 +58,15 @@ def watch(trainer: Any, *, dump: str | os.PathLike[str] | None = None) -> None:
     Traceback (most recent call last):
     ValueError: watch takes a TRL GRPOTrainer, not a str. In any other loop, use Meter
     """
-    _require_watchable(trainer)
+    trl_insides.require_watchable(trainer)
+    if isinstance(getattr(trainer._compute_loss, "__self__", None), _Watcher):
+        raise ValueError("this trainer is watched already")
     if dump is not None:
         dump = Path(dump).absolute()
         dump.mkdir(parents=True, exist_ok=True)
         if any(dump.glob("step_*.npz")):
             raise ValueError(f"{dump} holds the dumps of an earlier run: choose another folder")
     _Watcher(trainer, dump)
-
-
-def _require_watchable(trainer: Any) -> None:
-    if "GRPOTrainer" not in [kind.__name__ for kind in type(trainer).__mro__]:
-        kind = type(trainer).__name__
-        raise ValueError(
-            f"watch takes a TRL GRPOTrainer, not a {kind}. In any other loop, use Meter"
-        )
-    from trl import __version__
-
-    if not _OLDEST <= tuple(map(int, __version__.split(".")[:2])) <= _NEWEST:
-        raise ValueError(f"watch wraps private methods of {_RELEASES}, and this is {__version__}")
-    if missing := [name for name in _HOOKS if getattr(trainer, name, None) is None]:
-        raise ValueError(f"this trainer lacks {missing[0]}, which watch needs: use {_RELEASES}")
-    if isinstance(getattr(trainer._compute_loss, "__self__", None), _Watcher):
-        raise ValueError("this trainer is watched already")
-    if not trainer.beta:
-        raise ValueError("with beta=0 there is no reference model: set beta above 0, even to 1e-9")
-    is_liger = getattr(trainer, "use_liger_kernel", getattr(trainer, "use_liger_loss", False))
-    if is_liger and hasattr(trainer, "compute_liger_loss"):
-        raise ValueError("Liger's loss never shows the policy's log-probs: turn it off to watch")
 
 
 class _Call(NamedTuple):
@@ -101,7 +90,7 @@ class _Watcher:
         self.slots, self.serial = WeakTensorKeyDictionary(), count()
         self.saved, self.failures = Counter[int](), set[str]()
         self.inner: dict[str, Callable[..., Any]] = {}
-        for name, outer in {"_compute_loss": self.loss, SCORE: self.score, "log": self.log}.items():
+        for name, outer in {LOSS: self.loss, SCORE: self.score, "log": self.log}.items():
             self.inner[name] = getattr(trainer, name)
             setattr(trainer, name, outer)
 
@@ -120,7 +109,7 @@ class _Watcher:
 
     def random_state(self) -> object:
         with self.guarded("read the random state"):
-            return random_state(self.trainer)
+            return trl_insides.random_state(self.trainer)
         return object()  # equal to no other
 
     def loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
@@ -129,13 +118,14 @@ class _Watcher:
         calls: list[_Call] = []
         self.calls = calls
         try:
-            loss = self.inner["_compute_loss"](model, inputs, *args, **kwargs)
+            loss = self.inner[LOSS](model, inputs, *args, **kwargs)
         finally:
             self.calls = None
         # Every rank comes to both exchanges, even after a failure, or the others would hang.
         batch = None
         with self.guarded("measure a micro-batch"):
-            if not self.needs_logits and (reasons := gather_object(self.reasons_for_logits())):
+            reasons = [] if self.needs_logits else gather_object(self.reasons_for_logits())
+            if reasons:
                 self.needs_logits = True
                 _LOGGER.info("approxkl takes the KL from logits, since %s", reasons[0])
             batch = self.measure(calls[0], inputs)
@@ -149,14 +139,14 @@ class _Watcher:
         if self.has_dropout:
             return ["the models draw random numbers, as dropout does"]
         with self.guarded("read the sampler's settings"):
-            return list(departures(self.trainer, self.temperature))
+            return list(trl_insides.departures(self.trainer, self.temperature))
         return ["the sampler's settings are unknown"]
 
     def measure(self, call: _Call, inputs: dict[str, Any]) -> MicroBatch:
-        arrays = _arrays_of(call.logprob, inputs)
+        arrays = trl_insides.arrays_of(call.logprob, inputs)
         if self.needs_logits:
-            score = self.inner[SCORE]
-            arrays["exact_kl"] = exact_kl(self.trainer, score, *call.args, **call.kwargs)
+            exact = trl_insides.exact_kl(self.trainer, self.inner[SCORE], *call.args, **call.kwargs)
+            arrays["exact_kl"] = exact
         else:
             arrays["on_policy"] = True
         with self.guarded("save a micro-batch"):
@@ -188,17 +178,47 @@ class _Watcher:
             self.failures.add(task)
 
 
-def _arrays_of(logprob: Array, inputs: dict[str, Any]) -> dict[str, Array]:
-    arrays = {
-        "logprob": logprob,
-        "ref_logprob": inputs["ref_per_token_logps"],
-        "mask": inputs["completion_mask"] * inputs.get("tool_mask", 1) != 0,
-        "prompt_ids": inputs["prompt_ids"],
-        "tokens": inputs["completion_ids"],
-    }
-    old = inputs.get("old_per_token_logps")
-    if (engine := inputs.get("sampling_per_token_logps")) is None:
-        return arrays if old is None else arrays | {"sampler_logprob": old}
-    old = logprob if old is None else old
-    # As in TRL, a token that vLLM could not score is taken as the old policy's draw.
-    return arrays | {"sampler_logprob": engine.where(~engine.isnan(), old), "old_logprob": old}
+@dataclass(frozen=True)
+class MicroBatch:
+    """A few numbers for each row, which the ranks can exchange."""
+
+    by_prompt: Meter
+    by_row: Meter  # for a log whose rows all have one prompt
+    prompts: Labels
+    tokens: Floats
+    exact_kl: Floats | None  # each row's sum, if it was taken from logits
+
+    @classmethod
+    def of(cls, arrays: dict[str, Array], name: str) -> MicroBatch:
+        """Take the arrays of a dump, and a name that no other micro-batch has."""
+        mask, prompts, exact = arrays["mask"], arrays["prompt_ids"], arrays.get("exact_kl")
+        sides, sampler = (arrays["logprob"], arrays["ref_logprob"]), arrays.get("sampler_logprob")
+        by_prompt, by_row = Meter(), Meter()
+        by_prompt.update(*sides, mask, prompts, sampler)
+        by_row.update(*sides, mask, [f"{name}/{row}" for row in range(len(mask))], sampler)
+        if exact is not None:
+            exact = to_numpy(exact).sum(axis=1, dtype=float, where=to_numpy(mask))
+        return cls(by_prompt, by_row, Labels.of(prompts, len(mask)), to_numpy(mask.sum(1)), exact)
+
+
+def metrics(window: Sequence[MicroBatch | None]) -> dict[str, float]:
+    """Return the finite figures of these micro-batches. None is one that could not be measured."""
+    batches = [batch for batch in window if batch is not None]
+    exact = [batch for batch in batches if batch.exact_kl is not None]
+    batches = exact or batches
+    if not any(batch.tokens.any() for batch in batches):
+        return {}
+    tokens = np.concatenate([batch.tokens for batch in batches])
+    counted = tokens > 0
+    prompts = numbered([batch.prompts for batch in batches])[counted]
+    has_one_prompt = np.ptp(prompts) == 0
+    found = readings(merged([one.by_row if has_one_prompt else one.by_prompt for one in batches]))
+    if exact:
+        clusters = Clusters.of(tokens[counted], groups=None if has_one_prompt else prompts)
+        sums = np.concatenate([batch.exact_kl for batch in exact])
+        kl, _, (low, high) = exact_mean(clusters, sums[counted])
+        found |= {"kl": kl, "low": low, "high": high, "reliable": math.isfinite(high)}
+    found["reliable"] = found.get("reliable", False) and len(batches) == len(window)
+    found["from_logits"] = bool(exact)
+    # The trainer writes its logs as JSON, which has no infinity and no NaN.
+    return {name: float(value) for name, value in found.items() if math.isfinite(value)}

@@ -1,6 +1,9 @@
-"""`kl_from_logits` tuned for eager torch: a few rows at a time, with a closed-form gradient.
+"""k3, a penalty and `kl_from_logits` tuned for eager torch, each with its gradient in closed form.
 
-It uses the formula of `logit_kernel`, and with e as it is there,
+Comparing and selecting cost several times as much as arithmetic there, so k3 and the penalty avoid
+both where they can. They read no value back from a GPU.
+
+Logits are worked a few rows at a time, by the formula of `for_numpy`. With e as it is there,
 
     ∂KL/∂logits = −q e,   ∂KL/∂ref_logits = p − q = q expm1(e − KL).
 
@@ -9,19 +12,27 @@ path cannot vouch for goes to the careful formula, as do second derivatives.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from approxkl._arrays import Floats, is_plain_torch
-from approxkl._kernels.blocks import Block, blocks_of
-from approxkl._kernels.numpy_logits import LARGEST_E, LEAST_KL, OFFSET_COST
+from approxkl._arrays import Array, Floats, clipped, is_plain_torch, masked, may_exceed
+from approxkl._kernels.for_numpy import (
+    LARGEST_E,
+    LEAST_KL,
+    OFFSET_COST,
+    SERIES,
+    Block,
+    blocks_of,
+    series_coefficients,
+)
 
-Careful: TypeAlias = Callable[[Tensor, Tensor, Tensor | None], Tensor]  # both sides, and a mask
-Slopes: TypeAlias = list[Tensor | None]  # in logits and in ref_logits; None where it is not needed
+Careful: TypeAlias = Callable[..., Tensor]  # of both sides' logits, and perhaps the counted rows
+Slopes: TypeAlias = list[Tensor | None]  # in each input; None where it is not needed
 
 # Logits in a block, of which three copies are in use. Each core of a CPU wants its share in the
 # cache; a GPU wants an operation to outlast its launch, and gets 88 MB of float32 to work in.
@@ -29,6 +40,70 @@ _CORE_BLOCK, _DEVICE_BLOCK = 5 << 16, 7 << 20
 _CAREFUL_SHARE = 16  # of a block: the careful formula keeps that many times more for its gradient
 
 _MASKED, _FAST, _CAREFUL, _EMPTY = range(4)  # the kinds of row
+
+
+def _with_gradient(
+    value: Tensor, inputs: Sequence[Tensor], backward: Callable[..., Slopes], kept: Sequence[Tensor]
+) -> Tensor:
+    """Make a new tensor a function of `inputs`, with the gradients `backward(upstream, *kept)`."""
+    # In a list, `value` is no input. An input that came back could not be changed in place.
+    return _Gradient.apply([value], backward, kept, *inputs)
+
+
+class _Gradient(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(
+        ctx: Any, value: list[Tensor], backward: Any, kept: Sequence[Tensor], *inputs: Tensor
+    ) -> Tensor:
+        ctx.rule = backward
+        ctx.save_for_backward(*kept)
+        return value[0]
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, None, *ctx.rule(upstream, *ctx.saved_tensors)
+
+
+def k3(logprob: Tensor, ref_logprob: Tensor, mask: Array, clip: float | None) -> Tensor:
+    return k3_of(clipped(masked(ref_logprob - logprob, mask), clip))
+
+
+def k3_of(log_ratio: Tensor) -> Tensor:
+    """Split d into c, which is within the series' reach, and the rest, t. Then
+
+    k3(c + t) = k3(c) + expm1(c) expm1(t) + k3(t),
+
+    where no term is negative, and the last two are exactly 0 if t is.
+    """
+    d = log_ratio.detach()
+    bound, degree = SERIES[d.element_size(), True]
+    near = d.clamp(-bound, bound)
+    highest, *others = series_coefficients(bound, degree)
+    value = near * highest
+    for coefficient in others:
+        value.add_(coefficient).mul_(near)
+    value.mul_(near)
+    rest = (d - near).clamp_(max=1e4)  # which still gives inf, but never inf − inf
+    grown = rest.expm1()
+    value.addcmul_(near.add_(value), grown).add_(grown.sub_(rest))
+    return _with_gradient(value, [log_ratio], _k3_backward, kept=[log_ratio])
+
+
+def _k3_backward(upstream: Tensor, log_ratio: Tensor) -> Slopes:
+    is_flat = log_ratio == math.inf
+    return [(upstream * log_ratio.masked_fill(is_flat, 0.0).expm1()).masked_fill(is_flat, 0.0)]
+
+
+def with_slope(value: Tensor, slope: Tensor, logprob: Tensor) -> Tensor:
+    # 0 × logprob is NaN wherever logprob is not finite.
+    slope = slope.add(logprob.detach(), alpha=0).nan_to_num_(0.0, 0.0, 0.0)
+    return _with_gradient(value, [logprob], _slope_backward, kept=[slope])
+
+
+def _slope_backward(upstream: Tensor, slope: Tensor) -> Slopes:
+    if may_exceed(upstream.abs(), torch.finfo(upstream.dtype).max):
+        upstream = torch.where(slope != 0, upstream, 0.0)  # a NaN must not reach padding
+    return [upstream * slope]
 
 
 class _Rows(NamedTuple):
@@ -43,57 +118,43 @@ class _Rows(NamedTuple):
 
 
 def kl_of_rows(
-    logits: Tensor,
-    ref_logits: Tensor,
-    counted: Tensor,
-    dtype: torch.dtype,
-    careful: Careful,
+    logits: Tensor, ref_logits: Tensor, counted: Tensor, dtype: torch.dtype, careful: Careful
 ) -> tuple[Tensor, bool]:
     """Return each row's KL, and whether a counted row is all −inf on either side."""
-    shape = (*counted.shape, logits.shape[-1])
     sides = [logits, ref_logits]
     if torch.is_grad_enabled() and (logits.requires_grad or ref_logits.requires_grad):
         # Autograd will not keep a tensor made in inference mode, since it cannot see it change.
         sides = [side.clone() if side.is_inference() else side for side in sides]
-    kl, has_empty = _KL.apply(*(side.expand(shape) for side in sides), counted, dtype, careful)
-    return kl, has_empty
-
-
-class _KL(torch.autograd.Function):  # type: ignore[misc]
-    @staticmethod
-    def forward(
-        ctx: Any,
-        logits: Tensor,
-        ref_logits: Tensor,
-        counted: Tensor,
-        dtype: torch.dtype,
-        careful: Careful,
-    ) -> tuple[Tensor, bool]:
+    logits, ref_logits = (side.expand(*counted.shape, -1) for side in sides)
+    with torch.no_grad():
         rows = _measure(logits, ref_logits, counted, dtype)
-        ctx.save_for_backward(logits, ref_logits, *rows)
-        ctx.careful, ctx.kinds = careful, _to_host(rows.kind[..., 0])  # the one wait for a GPU
+        kinds = _to_host(rows.kind[..., 0])  # the one wait for a GPU
         kl = torch.where(counted, rows.kl[..., 0], 0.0)
-        for chosen in _careful_rows(logits, ctx.kinds):
-            kl[chosen] = careful(logits[chosen], ref_logits[chosen], None)
-        return kl, bool((ctx.kinds == _EMPTY).any())
+        for chosen in _careful_rows(logits, kinds):
+            kl[chosen] = careful(logits[chosen], ref_logits[chosen])
+    backward = partial(
+        _kl_backward, careful, kinds, [logits.requires_grad, ref_logits.requires_grad]
+    )
+    kl = _with_gradient(kl, [logits, ref_logits], backward, kept=[logits, ref_logits, *rows])
+    return kl, bool((kinds == _EMPTY).any())
 
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor, _: None) -> tuple[Tensor | None, ...]:
-        logits, ref_logits, *numbers = ctx.saved_tensors
-        rows, needed = _Rows(*numbers), ctx.needs_input_grad[:2]
-        if torch.is_grad_enabled() or not is_plain_torch(upstream):  # it has a graph, or a batch
-            counted = rows.kind[..., 0] != _MASKED
-            slopes = _by_autograd(ctx.careful, [logits, ref_logits], counted, upstream, needed)
-            return *slopes, None, None, None
-        slopes = _in_closed_form(logits, ref_logits, rows, ctx.kinds == _FAST, upstream, needed)
-        for chosen in _careful_rows(logits, ctx.kinds):
-            with torch.inference_mode(False), torch.no_grad():
-                sides = [side[chosen].detach().requires_grad_() for side in (logits, ref_logits)]
-                parts = _by_autograd(ctx.careful, sides, None, upstream[chosen], needed)
-            for slope, part in zip(slopes, parts, strict=True):
-                if slope is not None:
-                    slope[chosen] = part
-        return *slopes, None, None, None
+
+def _kl_backward(
+    careful: Careful, kinds: Floats, needed: list[bool], upstream: Tensor, *kept: Tensor
+) -> Slopes:
+    logits, ref_logits, rows = kept[0], kept[1], _Rows(*kept[2:])
+    if torch.is_grad_enabled() or not is_plain_torch(upstream):  # it has a graph, or a batch
+        counted = rows.kind[..., 0] != _MASKED
+        return _by_autograd(partial(careful, counted=counted), kept[:2], upstream, needed)
+    slopes = _in_closed_form(logits, ref_logits, rows, kinds == _FAST, upstream, needed)
+    for chosen in _careful_rows(logits, kinds):
+        with torch.inference_mode(False), torch.no_grad():
+            sides = [side[chosen].detach().requires_grad_() for side in (logits, ref_logits)]
+            parts = _by_autograd(careful, sides, upstream[chosen], needed)
+        for slope, part in zip(slopes, parts, strict=True):
+            if slope is not None:
+                slope[chosen] = part
+    return slopes
 
 
 def _measure(logits: Tensor, ref_logits: Tensor, counted: Tensor, dtype: torch.dtype) -> _Rows:
@@ -129,7 +190,7 @@ def _in_closed_form(
     rows: _Rows,
     is_fast: Floats,
     upstream: Tensor,
-    needed: tuple[bool, bool],
+    needed: list[bool],
 ) -> Slopes:
     """Return the gradients of the fast rows, and 0 in the others."""
     start = logits.new_empty if is_fast.all() else logits.new_zeros
@@ -191,14 +252,10 @@ def _careful_rows(logits: Tensor, kinds: Floats) -> Iterator[tuple[Tensor, ...]]
 
 
 def _by_autograd(
-    careful: Careful,
-    sides: list[Tensor],
-    counted: Tensor | None,
-    upstream: Tensor,
-    needed: tuple[bool, bool],
+    careful: Careful, sides: Sequence[Tensor], upstream: Tensor, needed: list[bool]
 ) -> Slopes:
     with torch.enable_grad():
-        kl = careful(sides[0], sides[1], counted)
+        kl = careful(*sides)
     inputs = [side for side, is_needed in zip(sides, needed, strict=True) if is_needed]
     slopes = iter(torch.autograd.grad(kl, inputs, upstream, create_graph=torch.is_grad_enabled()))
     return [next(slopes) if is_needed else None for is_needed in needed]
