@@ -7,15 +7,15 @@ import sys
 from pathlib import Path
 
 import approxkl as akl
+from approxkl.study.config import load
 from approxkl.study.figures.results import Results
-from approxkl.study.kinds.moments.auto import compared, summary
-from approxkl.study.loading import load
+from approxkl.study.kinds.intervals import summary, with_ratios
 from approxkl.tables.sheets import to_markdown
 
 config = Path(__file__).with_suffix(".toml")
 study = load(config).study
 table = akl.run_study(config, out=next(iter(sys.argv[1:]), None)).table
-table = compared(Results.of(table, study.grids, {}, study.seed).table)
+table = with_ratios(Results.of(table, study.grids, {}, study.seed).table)
 
 # A pair without a sweep has one value, which is kept for reporting.
 points = table.groupby("pair")["point"]

@@ -10,7 +10,7 @@ from scipy import stats
 
 import approxkl as akl
 from approxkl import Categorical, Normal
-from approxkl.catalog.tails import pareto_k
+from approxkl.inference.tails import pareto_k
 
 
 def draws(q, p, shape, seed=0):

@@ -12,9 +12,9 @@ from scipy import stats
 
 import approxkl as akl
 from approxkl import Categorical, MarkovPolicy, Normal
+from approxkl.distributions.markov import Tokens
 from approxkl.distributions.pairing import pair_of
-from approxkl.distributions.tokens import Tokens
-from approxkl.simulation import populations
+from approxkl.simulation.coverage import population_of_pair
 
 REAL = akl.example_rollouts()
 ZIPF = Categorical(logits=-1.3 * np.log(np.arange(1, 1001)))
@@ -235,8 +235,8 @@ def test_a_kl_from_bfloat16_alone_raises_no_doubt_about_tails():
 
 
 def test_a_k1_without_a_variance_is_blind():
-    assert populations.of_pair(pair_of(stats.t(3), stats.norm())).is_blind(10**6)
-    assert not populations.of_pair(pair_of(stats.norm(), stats.t(3))).is_blind(64)
+    assert population_of_pair(pair_of(stats.t(3), stats.norm())).is_blind(10**6)
+    assert not population_of_pair(pair_of(stats.norm(), stats.t(3))).is_blind(64)
 
 
 @pytest.mark.parametrize("share", [0.0005, 0.02, 1])
@@ -280,8 +280,8 @@ def test_a_cell_is_blind_if_a_token_that_q_likes_is_expected_under_three_times(
     chance, draws, is_blind
 ):
     rare, likely = Categorical([1e-6, 1 - 1e-6]), Categorical([chance, 1 - chance])
-    assert populations.of_pair(pair_of(likely, rare)).is_blind(draws) == is_blind
-    assert not populations.of_pair(pair_of(rare, likely)).is_blind(draws)
+    assert population_of_pair(pair_of(likely, rare)).is_blind(draws) == is_blind
+    assert not population_of_pair(pair_of(rare, likely)).is_blind(draws)
 
 
 def test_the_study_agrees_with_estimate_on_each_batch():

@@ -19,7 +19,7 @@ from approxkl.auditing.findings import Finding
 
 _QUANTILES = 2000  # from which ranks are read
 _TOKENS = 200_000  # more would not change a verdict
-_SCORE = 4.0  # in standard errors
+_CLEAR = 4.0  # standard errors
 _SHARE = 0.75  # of the difference that a better pairing may leave
 _PROBES, _COLUMNS = 256, 256  # rows that look for their match, and on how many positions
 
@@ -61,9 +61,9 @@ def misaligned(policy: Floats, other: Floats, counted: Floats, name: str) -> Fin
         by_chance = np.roll(as_moved, 3)  # mostly within a row, which keeps its level
         saved, moved, chance = (np.abs(own - x) for x in (as_saved, as_moved, by_chance))
         if _is_clearly_less(moved, saved) and _is_clearly_less(moved, chance):
-            outcome = (
-                "the sampler is not used" if name == "sampler" else "no estimate means anything"
-            )
+            outcome = "no estimate means anything"
+            if name == "sampler":
+                outcome = "the sampler is not used"
             return Finding(
                 "misaligned",
                 f"A token's ranks under the policy and the {name} differ by {saved.mean():.0%} on "
@@ -75,14 +75,15 @@ def misaligned(policy: Floats, other: Floats, counted: Floats, name: str) -> Fin
 
 def _is_clearly_less(less: Floats, more: Floats) -> bool:
     gain = more - less
-    is_sure = gain.mean() * math.sqrt(gain.size) > _SCORE * gain.std()
+    is_sure = gain.mean() * math.sqrt(gain.size) > _CLEAR * gain.std()
     return bool(is_sure and less.mean() < _SHARE * more.mean())
 
 
 def _shifts(policy: _Field, other: _Field, counted: Floats, name: str) -> Iterator[_Pairing]:
     some = np.s_[:: -(-counted.size // _TOKENS), :_TOKENS]
     mine, theirs, counted = policy[some], other[some], counted[some]
-    if not (both := counted[:, 1:] & counted[:, :-1]).any():
+    both = counted[:, 1:] & counted[:, :-1]
+    if not both.any():
         return
     earlier, later = np.s_[:, :-1], np.s_[:, 1:]
     is_odd = both.cumsum(axis=1) % 2 == 0
@@ -109,16 +110,14 @@ def _shifts(policy: _Field, other: _Field, counted: Floats, name: str) -> Iterat
 
 
 def _other_rows(policy: _Field, other: _Field, counted: Floats, name: str) -> Iterator[_Pairing]:
-    if (rows := len(counted)) < 2 or counted.shape[1] < 4:
+    rows = len(counted)
+    if rows < 2 or counted.shape[1] < 4:
         return
     probes = np.unique(np.linspace(0, rows - 1, _PROBES).astype(int))
     width = max(4, min(_COLUMNS, 10 * _TOKENS // rows))
     columns = np.sort(np.argsort(-counted[probes].sum(axis=0), kind="stable")[:width])
-    counted, mine, theirs = (
-        counted[probes][:, columns],
-        policy[np.ix_(probes, columns)],
-        other[:, columns],
-    )
+    counted = counted[probes][:, columns]
+    mine, theirs = policy[np.ix_(probes, columns)], other[:, columns]
     is_odd = counted.cumsum(axis=1) % 2 == 0
     squares, matches = theirs**2, probes.copy()
     for index, (row, seen) in enumerate(zip(probes, 1.0 * (counted & ~is_odd), strict=True)):

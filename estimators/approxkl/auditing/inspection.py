@@ -1,26 +1,34 @@
-"""`audit`: estimates from real log-probs, and findings that name what is wrong with them."""
+"""`audit`: estimates from real log-probs, and findings that name what is wrong with them.
+
+One cause should give one finding. So what is no log-prob is set aside first, then the sampler is
+checked, and only the tokens that are left are searched for the rest.
+"""
 
 import math
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from approxkl._arrays import Array, Floats
 from approxkl._core.options import Aggregate
-from approxkl.auditing import cautions, findings
+from approxkl._core.text import plural
+from approxkl.auditing import findings
 from approxkl.auditing.alignment import misaligned
-from approxkl.auditing.findings import Finding, distrusted
-from approxkl.auditing.mismatch import Mismatch, mismatch_in
-from approxkl.auditing.placeholders import Placeholder, placeholder_in
-from approxkl.auditing.result import Audit
-from approxkl.auditing.sampler import judged
+from approxkl.auditing.findings import Finding, Placeholder, marked_unreliable, placeholder_in
+from approxkl.auditing.result import Audit, Gap
 from approxkl.catalog.selection import as_estimator
-from approxkl.inference.estimation import measure
-from approxkl.inference.exact import exact_mean
-from approxkl.inference.groups import Labels, numbered
-from approxkl.inference.result import Estimate
-from approxkl.inference.sample import Sample, gather
+from approxkl.inference.clusters import Labels, numbered
+from approxkl.inference.diagnostics import diagnose
+from approxkl.inference.estimation import Estimate, summarise
+from approxkl.inference.inputs import Batch
+from approxkl.inference.intervals import confidence_interval, exact_mean, token_values
+from approxkl.inference.sums import Sums
+from approxkl.io.fields import is_named_as
+from approxkl.io.padding import is_scored
 from approxkl.io.rollouts import Rollouts, place_of
+
+_NAMED = ("k1", "k2", "k3")
 
 
 def audit(
@@ -71,69 +79,68 @@ def _audit(
 ) -> Audit:
     _refuse_gaps(rollouts)
     sides, mask = (rollouts.logprob, rollouts.ref_logprob), rollouts.mask
-    filler = None if densities else _placeholder(rollouts)
-    scored = _without(mask, filler.marked) if filler else mask
-    # A sentinel stays in the estimates, but must not set off every other finding.
-    marked = cautions.sentinels_in(rollouts) & (~filler.marked if filler else True)
-    clean = _without(scored, marked)
     groups, notes = _groups_of(rollouts)
-    sampler = judged(rollouts, clean, groups, densities, on_policy)
 
-    # A sample is several times the size of its file, so each is deleted before the next is made.
-    def sample_of(counted: Floats, drawn_by: Floats | None = None) -> Sample:
-        return gather(
-            *sides, counted, groups, drawn_by, aggregate, length, on_policy, rollouts.exact_kl
-        )
+    # A placeholder is left out of the recommended estimate. A sentinel stays in the estimates, but
+    # must not set off every other finding.
+    filler = None if densities else _placeholder(rollouts)
+    scored, sentinels = mask, findings.sentinels_in(rollouts)
+    if filler:
+        scored, sentinels = _without(mask, filler.marked), sentinels & ~filler.marked
+    clean = _without(scored, sentinels)
+    sampler = _check_sampler(rollouts, clean, groups, densities, on_policy)
 
-    auto = as_estimator("auto")
-    sample = sample_of(mask)
-    estimates = {name: measure(sample, as_estimator(name)) for name in ("k1", "k2", "k3")}
-    summary, without = _summary(rollouts, sample), ""
+    # A batch's terms are several times the size of its file, so each is deleted before the next.
+    def summed(counted: Floats, drawn_by: Floats | None = None) -> tuple[Batch, Sums]:
+        batch = Batch.of(*sides, counted, drawn_by)
+        return batch, Sums.of(batch, groups, aggregate, length, rollouts.exact_kl)
+
+    batch, sums = summed(mask)
+    estimates = {name: _estimate(name, batch, sums, on_policy) for name in _NAMED}
+    summary, without = _summary(rollouts, batch, sums), ""
     if clean is not mask:
-        del sample
-        sample = sample_of(clean)
-        without = cautions.without_them(sample)
-    spike = cautions.spike(rollouts, clean, sample)
-    del sample
-
-    sample = sample_of(clean, sampler.logprob)
-    best = measure(sample, auto)
-    doubted = cautions.of_doubts(best, sample)
-    del sample
-    recommended = best if clean is scored else measure(sample_of(scored, sampler.logprob), auto)
+        del batch, sums
+        batch, sums = summed(clean)
+        without = f" Without them k1 is {sums.k1.value:.4g} and k3 is {sums.k3.value:.4g}."
+    spike = findings.spike(rollouts, batch, sums)
+    if sampler.logprob is not None:
+        del batch, sums
+        batch, sums = summed(clean, sampler.logprob)
+    best = _estimate("auto", batch, sums, on_policy)
+    cautions = findings.from_warnings(best, batch, sums, on_policy)
+    del batch, sums
+    if clean is not scored:
+        best = _estimate("auto", *summed(scored, sampler.logprob), on_policy)
 
     policy, reference = (side[clean] for side in sides)
     wrong_kind = findings.not_logprobs(rollouts, policy, reference, densities)
     if max(policy.max(), reference.max()) > 1e-3 and not (wrong_kind or densities):
         notes += ("some values are positive, which is right for log-densities but not for tokens",)
     del policy, reference
-    shifted, negative = misaligned(*sides, clean, "reference"), doubted.pop("negative-kl", None)
+    shifted, negative = misaligned(*sides, clean, "reference"), cautions.pop("negative-kl", None)
     filled = filler.finding(mask, without) if filler else None
+    sentinel = findings.sentinel(rollouts, sentinels, without)
     # With these, the two fields are no log-probs of the same tokens, and no interval holds.
     fatal = shifted or wrong_kind or (filled if scored is mask else None)
-    off = Mismatch() if fatal or filled else mismatch_in(rollouts, clean, sampler.logprob)
-    mismatch, sentinel = off.finding(), cautions.sentinel(rollouts, marked, without)
-    off_auto = mismatch if off.reaches_auto else None
+    mismatch = {} if fatal or filled else findings.exact_mismatch(rollouts, clean, sampler.logprob)
     found = [
         findings.padding(rollouts),
         filled,
         shifted,
         wrong_kind or negative,
         None if shifted else sampler.finding,  # a shifted policy is at odds with both
-        off_auto,
+        mismatch.get("auto"),
         spike,
         sentinel,
-        *sorted(doubted.values(), key=lambda finding: finding.code),
-        _not_finite([recommended, *estimates.values()], summary["exact"]),
+        *(cautions[code] for code in sorted(cautions)),
+        findings.not_finite([best, *estimates.values()], summary["exact"]),
     ]
     return Audit(
         source=rollouts.origin.path,
         aggregate=aggregate,
-        recommended=distrusted(recommended, fatal, sentinel, off_auto),
+        recommended=marked_unreliable(best, fatal, sentinel, mismatch.get("auto")),
         estimates={
-            name: distrusted(
-                one, fatal or filled, sentinel, mismatch if name in off.means else None
-            )
+            name: marked_unreliable(one, fatal or filled, sentinel, mismatch.get(name))
             for name, one in estimates.items()
         },
         findings=tuple(filter(None, found)),
@@ -142,6 +149,29 @@ def _audit(
         gap=sampler.gap,
         **summary,
     )
+
+
+def _estimate(name: str, batch: Batch, sums: Sums, on_policy: bool) -> Estimate:
+    """Take the last steps of `estimate`, so that several estimators share the first."""
+    estimator = as_estimator(name)
+    interval = confidence_interval(estimator, batch, sums)
+    diagnostics = diagnose(estimator, batch, sums, interval, on_policy)
+    return summarise(estimator, sums, interval, diagnostics)
+
+
+def _refuse_gaps(rollouts: Rollouts) -> None:
+    for role, key, is_usable in (
+        ("policy", "logprob", np.isfinite(rollouts.logprob)),
+        ("reference", "ref_logprob", rollouts.ref_logprob < math.inf),
+    ):
+        is_bad = rollouts.mask & ~is_usable
+        if is_bad.any():
+            token = rollouts.describe_token(int(is_bad.argmax()))
+            what = "missing or NaN" if math.isnan(token[key]) else token[key]
+            raise ValueError(
+                f"{rollouts.origin.used.get(role, key)} is {what} at {place_of(token)}, which "
+                f"counts: score it again or mask it ({is_bad.sum():,} such in all)"
+            )
 
 
 def _groups_of(rollouts: Rollouts) -> tuple[Array, tuple[str, ...]]:
@@ -164,56 +194,82 @@ def _without(counted: Floats, marked: Floats) -> Floats:
     return rest if marked.any() and rest.any() else counted
 
 
-def _summary(rollouts: Rollouts, sample: Sample) -> dict[str, Any]:
-    exact = interval = None
+def _summary(rollouts: Rollouts, batch: Batch, sums: Sums) -> dict[str, Any]:
+    """Return the fields of `Audit` that describe all the counted tokens."""
+    terms, exact, interval = batch.terms, None, None
     if rollouts.exact_kl is not None:
-        values = rollouts.exact_kl[rollouts.mask].astype(float)
-        value, stderr, interval = exact_mean(sample.clusters, values)
+        value, stderr, interval = exact_mean(sums.clusters, batch.tokens(rollouts.exact_kl))
         exact = value, stderr
     return {
-        "tokens": sample.size,
-        "sequences": sample.clusters.lengths.size,
-        "signs": {name: _signs(sample, name) for name in ("k1", "k2", "k3")},
+        "tokens": int(sums.tokens),
+        "sequences": sums.clusters.lengths.size,
+        "signs": {name: _negative_shares(name, batch, sums) for name in _NAMED},
         "exact": exact,
         "exact_interval": interval,
-        "mean_ratio": float(1 + sample.terms.ratio.mean()),
-        "largest_log_ratio": float(max(-sample.terms.k1.min(), -sample.terms.k1.max(), key=abs)),
-        "top_share": float(cautions.largest(sample.terms.k3)[1][-1]),
+        "mean_ratio": float(1 + terms.ratio.mean()),
+        "largest_log_ratio": float(max(-terms.k1.min(), -terms.k1.max(), key=abs)),
+        "top_share": float(findings.largest(terms.k3)[1][-1]),
     }
 
 
-def _refuse_gaps(rollouts: Rollouts) -> None:
-    for role, key, is_usable in (
-        ("policy", "logprob", np.isfinite(rollouts.logprob)),
-        ("reference", "ref_logprob", rollouts.ref_logprob < math.inf),
-    ):
-        if (is_bad := rollouts.mask & ~is_usable).any():
-            token = rollouts.describe_token(int(is_bad.argmax()))
-            what = "missing or NaN" if math.isnan(token[key]) else token[key]
-            raise ValueError(
-                f"{rollouts.origin.used.get(role, key)} is {what} at {place_of(token)}, which "
-                f"counts: score it again or mask it ({is_bad.sum():,} such in all)"
-            )
+def _negative_shares(name: str, batch: Batch, sums: Sums) -> tuple[float, float]:
+    values, lengths = token_values(as_estimator(name), batch, sums), sums.clusters.lengths
+    by_sequence = np.add.reduceat(values, lengths.cumsum() - lengths)
+    return float((values < 0).mean()), float((by_sequence < 0).mean())
 
 
-def _signs(sample: Sample, name: str) -> tuple[float, float]:
-    values = sample.values(as_estimator(name))
-    lengths = sample.clusters.lengths
-    sums = np.add.reduceat(values, lengths.cumsum() - lengths)
-    return float((values < 0).mean()), float((sums < 0).mean())
+class _Sampler(NamedTuple):
+    logprob: Floats | None = None  # None unless it may weight the draws
+    gap: Gap | None = None
+    finding: Finding | None = None  # why it may not
+    notes: tuple[str, ...] = ()
 
 
-def _not_finite(estimates: list[Estimate], exact: tuple[float, float] | None) -> Finding | None:
-    if np.isfinite([*(exact or ()), *(x for e in estimates for x in (e.value, e.stderr))]).all():
-        return None
-    if any(one.interval[0] == math.inf for one in estimates):
-        cause = "the reference's log-prob is -inf for a drawn token, so the KL is infinite"
-    elif not all(math.isfinite(one.value) for one in estimates):
-        cause = "r overflows for a token that the policy all but rules out, and k3 with it"
-    elif estimates[0].clusters == 1:
-        cause = f"one {estimates[0].unit} says nothing of its own error, so save more"
-    elif not all(math.isfinite(one.stderr) for one in estimates):
-        cause = "the square of r overflows, and k3's error with it"
+def _check_sampler(
+    rollouts: Rollouts, counted: Floats, groups: Array, densities: bool, on_policy: bool
+) -> _Sampler:
+    """Measure how far a saved sampler is from the trainer, and tell if it may weight the draws."""
+    policy, saved = rollouts.logprob, rollouts.sampler_logprob
+    if saved is None:
+        is_the_gap = is_named_as("sampler", rollouts.origin.used.get("policy", ""))
+        if is_the_gap and is_named_as("policy", rollouts.origin.used.get("reference", "")):
+            return _Sampler(gap=_gap(policy, rollouts.ref_logprob, counted, groups, on_policy))
+        return _Sampler()
+    scored = counted & is_scored(saved) & (densities | (saved < 1))
+    if not scored.any():
+        return _Sampler(
+            notes=("the sampler is not used: it has no log-prob for any counted token",)
+        )
+    notes: tuple[str, ...] = ()
+    missing = int(counted.sum() - scored.sum())
+    if missing:
+        tokens = plural(missing, "counted token")
+        notes = (f"the sampler has no log-prob for {tokens}: they get a weight of 1, and no gap",)
+    trainer = rollouts.origin.states.get("old", policy)
+    trainer = trainer if np.isfinite(trainer[scored]).all() else policy
+    gap = _gap(saved, trainer, scored, groups, on_policy)
+    # Outside what the sampler scored, it is taken for the policy, so the weight is 1.
+    completed = saved
+    if (scored != rollouts.mask).any():
+        completed = np.asarray(np.where(scored, saved, policy))
+    filler = None if densities else placeholder_in(saved, trainer, scored, "sampler")
+    if filler:
+        finding = misaligned(trainer, saved, scored & ~filler.marked, "sampler")
+        finding = finding or filler.finding(scored, " The sampler is not used.")
     else:
-        cause = "the saved exact KL is not finite"
-    return Finding("not-finite", f"Some figures are infinite or undefined (null in JSON): {cause}.")
+        finding = misaligned(trainer, saved, scored, "sampler")
+        finding = finding or findings.impossible_weights(rollouts, counted, completed)
+    if finding is None:
+        return _Sampler(completed, gap, notes=notes)
+    estimate, k3 = (marked_unreliable(one, finding) for one in (gap.estimate, gap.k3))
+    return _Sampler(None, replace(gap, estimate=estimate, k3=k3), finding, notes)
+
+
+def _gap(sampler: Floats, trainer: Floats, scored: Floats, groups: Array, on_policy: bool) -> Gap:
+    batch = Batch.of(sampler, trainer, scored)
+    sums = Sums.of(batch, groups)
+    tokens = int(sums.tokens)
+    total = tokens - sums.impossible + sums.ratio.total
+    squares = total + sums.ratio.total + sums.ratio.squares  # those sums are of weight − 1
+    auto, k3 = (_estimate(name, batch, sums, on_policy) for name in ("auto", "k3"))
+    return Gap(auto, k3, float(total / tokens), float(total**2 / squares), tokens)

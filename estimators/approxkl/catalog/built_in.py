@@ -13,7 +13,8 @@ import numpy as np
 
 from approxkl._arrays import Array, Floats, namespace, quiet
 from approxkl._core import checks
-from approxkl.catalog import bracket, fitting
+from approxkl.catalog import fitting
+from approxkl.catalog.auto import auto_of
 from approxkl.catalog.estimator import Definition, Draws, Estimator
 from approxkl.catalog.fitting import Fit, Terms
 from approxkl.estimators import control_variate_of, k1_of, k2_of, k3_of, log_ratio_of
@@ -93,12 +94,7 @@ fitted("leave-one-out", fitting.HELD_OUT)
 
 
 def _auto(draws: Draws) -> Floats:
-    third = k3_of(draws.log_ratio.clip(max=bracket.LARGEST_LOG_RATIO))
-    terms = -draws.log_ratio, third, third.clip(max=bracket.BOUND)
-    k1, k3, bounded = map(bracket.Mean.of_draws, terms)
-    size = np.array(third.shape[-1])
-    choice = bracket.choose(k1.value - k3.value, bracket.Spread.of(k1, k3), size)
-    return bracket.bracket([k1, k3, bounded], choice.coefficient, size, 0.95).value
+    return auto_of(draws.log_ratio)
 
 
 BUILT_IN["auto"] = Definition(lambda: Estimator("auto", _auto, per_batch=True, is_bracketed=True))

@@ -6,12 +6,10 @@ mean must be 0, and its tail must be light enough for the sample to have seen it
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from approxkl._arrays import Floats
-from approxkl.catalog import tails
 from approxkl.estimators import k3_of
 
 
@@ -32,16 +30,12 @@ class Terms:
                 term *= weight
         return cls(*terms)
 
-    @cached_property
-    def ratio_shape(self) -> Floats:
-        return tails.pareto_k(self.ratio)
-
     @np.errstate(all="ignore")
-    def blend(self, share: Floats) -> Floats:
+    def blend(self, coefficient: Floats) -> Floats:
         """Return the values for a λ that is given for each draw, or as a column for each batch."""
-        blend: Floats = share * self.k3
-        blend += (1 - share) * self.k1
-        np.copyto(blend, self.k1, where=(share == 0) | np.isinf(self.k1))
+        blend: Floats = coefficient * self.k3
+        blend += (1 - coefficient) * self.k1
+        np.copyto(blend, self.k1, where=(coefficient == 0) | np.isinf(self.k1))
         return blend
 
 

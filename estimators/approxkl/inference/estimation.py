@@ -1,15 +1,64 @@
-"""`estimate`: one KL with an honest interval, from real log-probabilities."""
+"""`estimate`: one KL with an honest interval, from real log-probabilities.
+
+    inputs → sums → intervals → diagnostics → Estimate
+
+Each step has a module of that name. `Meter` takes the first two a piece at a time, and the
+simulations stop before the last, so all three agree.
+"""
 
 from __future__ import annotations
 
-from approxkl._arrays import Array, Floats
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from approxkl._arrays import Array
 from approxkl._core import checks
 from approxkl._core.options import Aggregate
+from approxkl._core.rounding import span
+from approxkl._core.text import plural
 from approxkl.catalog.estimator import Estimator
 from approxkl.catalog.selection import EstimatorLike, as_estimator
-from approxkl.inference import intervals
-from approxkl.inference.result import Estimate, concluded
-from approxkl.inference.sample import Sample, gather
+from approxkl.inference.clusters import Clusters
+from approxkl.inference.diagnostics import Diagnostic, diagnose, is_reliable
+from approxkl.inference.inputs import Batch
+from approxkl.inference.intervals import Interval, confidence_interval
+from approxkl.inference.sample import judge as judge  # MOVED
+from approxkl.inference.sums import Sums
+
+_LOOSE = 3.0  # an upper end is explained if k1's error is this many times the value's
+LOOSE_END = (
+    "The upper end is loose because it is k1's: p may have mass that no draw reached, which only "
+    'k1 allows for. kl_from_logits gives the exact KL, and estimator="k3" a tight interval that '
+    "assumes there is no such mass."
+)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """An estimate of KL(q‖p). Trust `interval` only if it is `reliable`; `warnings` say why not."""
+
+    value: float
+    stderr: float  # of the value; `auto`'s interval is not a multiple of it
+    interval: tuple[float, float]
+    estimator: str  # the one used: never "auto"
+    reason: str  # why that one; and without groups, what was taken for independent
+    warnings: tuple[str, ...]
+    coefficient: float  # λ; NaN for an estimator that is not −log r + λ(r − 1)
+    confidence: float
+    clusters: int
+    unit: str  # what the errors are clustered by: "draw", "sequence" or "group"
+    codes: tuple[str, ...] = ()  # a short one for each warning, in order
+    reliable: bool = True
+
+    def __str__(self) -> str:
+        return "\n".join(
+            [
+                f"{headline(self)}, over {plural(self.clusters, self.unit)}",
+                self.reason,
+                *(f"warning: {warning}" for warning in self.warnings),
+            ]
+        )
 
 
 def estimate(
@@ -79,22 +128,82 @@ def estimate(
             "with a value for each draw, or measure this one with simulate"
         )
     confidence = checks.number("confidence", confidence, above=0, below=1)
-    sample = gather(
-        logprob, ref_logprob, mask, groups, sampler_logprob, aggregate, length, on_policy
-    )
-    return measure(sample, chosen, confidence)
+
+    batch = Batch.of(logprob, ref_logprob, mask, sampler_logprob)
+    sums = Sums.of(batch, groups, aggregate, length)
+    interval = confidence_interval(chosen, batch, sums, confidence)
+    diagnostics = diagnose(chosen, batch, sums, interval, on_policy)
+    return summarise(chosen, sums, interval, diagnostics, confidence)
 
 
-def measure(sample: Sample, estimator: Estimator, confidence: float = 0.95) -> Estimate:
-    return concluded(sample.evidence, judge(sample, estimator, confidence), estimator, confidence)
-
-
-def judge(
-    sample: Sample, estimator: Estimator, confidence: float = 0.95, values: Floats | None = None
-) -> intervals.Verdict:
-    """`values` are for an estimator that cannot get its own from the log-probs."""
+def summarise(
+    estimator: Estimator,
+    sums: Sums,
+    interval: Interval,
+    diagnostics: Sequence[Diagnostic],
+    confidence: float = 0.95,
+) -> Estimate:
+    """Put one batch's interval and diagnostics into plain numbers and words."""
+    used, reason = estimator.title, f"{estimator.title} was asked for."
     if estimator.is_bracketed:
-        return intervals.bracketed(sample.evidence, confidence)
-    if values is None and not estimator.is_blend:
-        values = sample.values(estimator)
-    return intervals.named(sample.evidence, sample.terms, estimator, values, confidence)
+        used, reason = _auto_choice(sums)
+        if is_loose(float(interval.stderr), float(sums.k1.stderr)):
+            reason += f" {LOOSE_END}"
+    elif not estimator.is_blend:
+        reason += " The interval is for its own mean, which is the KL only if it is unbiased."
+    flagged = [diagnostic for diagnostic in diagnostics if diagnostic.is_flagged]
+    return Estimate(
+        value=float(interval.value),
+        stderr=float(interval.stderr),
+        interval=(float(interval.low), float(interval.high)),
+        estimator=used,
+        reason=f"{reason} {_independence(sums.clusters)}".strip(),
+        warnings=tuple(diagnostic.message() for diagnostic in flagged),
+        coefficient=float(interval.coefficient),
+        confidence=confidence,
+        clusters=sums.clusters.count,
+        unit=sums.clusters.unit,
+        codes=tuple(diagnostic.code for diagnostic in flagged),
+        reliable=bool(is_reliable(flagged)),
+    )
+
+
+def headline(estimate: Estimate, subject: str = "KL(q‖p)") -> str:
+    low, value, high = span(estimate.interval[0], estimate.value, estimate.interval[1])
+    trust = "" if estimate.reliable else ", not reliable"
+    return (
+        f"{subject} is {low} to {high} ({100 * estimate.confidence:g}% interval{trust}); "
+        f"best estimate {value}"
+    )
+
+
+def is_loose(stderr: float, k1_stderr: float) -> bool:
+    """Tell whether `auto`'s upper end is much further from its value than its error suggests."""
+    return _LOOSE * stderr < k1_stderr < math.inf
+
+
+def _auto_choice(sums: Sums) -> tuple[str, str]:
+    coefficient = float(sums.coefficient)
+    used = {0.0: "k1", 1.0: "k3"}.get(coefficient, "fitted")
+    what = f"a fitted λ of {coefficient:.3g}" if used == "fitted" else used
+    if sums.has_shrunk:
+        why = "the draws seem to miss some of p's mass, which would bias a larger λ"
+    else:
+        why = "no other λ has a clearly smaller variance"
+    return used, f"auto chose {what}: {why}."
+
+
+def _independence(clusters: Clusters) -> str:
+    if clusters.run is None:
+        return ""
+    if clusters.run > 1:
+        return (
+            f"No groups were given, but the rows are alike in runs of {clusters.run}, so each run "
+            "was taken as one independent prompt."
+        )
+    if clusters.unit == "draw":
+        return "Each draw was taken as independent."
+    return (
+        "No groups were given and no runs of rows show, so each row was taken as independent. If "
+        "shuffled rows share prompts, the interval is for these prompts only."
+    )

@@ -1,147 +1,139 @@
-"""One estimator's value and interval, with every doubt of them, on one batch or on many."""
+"""An estimator's value and confidence interval, on one real batch or on many simulated ones.
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import reduce
+`auto` needs only the sums, and its interval is one for the KL. Any other estimator needs a value
+for each token, and gets Student's t interval for its own mean, with errors by cluster.
+"""
+
+import math
+from typing import NamedTuple
 
 import numpy as np
 
 from approxkl._arrays import Floats
-from approxkl.catalog import tails
-from approxkl.catalog.bracket import t_quantile
+from approxkl.catalog.auto import Mean, rule_of_three, t_quantile, value_and_bounds
 from approxkl.catalog.estimator import Draws, Estimator
 from approxkl.catalog.fitting import Terms
-from approxkl.inference import doubts
-from approxkl.inference.doubts import Doubt
-from approxkl.inference.evidence import Evidence
+from approxkl.inference import tails
+from approxkl.inference.clusters import Clusters
+from approxkl.inference.inputs import Batch
+from approxkl.inference.sums import Sums
 
-_PULL = 2.0  # calibrated on Gaussian pairs
+_HEAVIEST = 7 / 8  # Pareto shape to allow for; calibrated on Student's t against a normal
+_LEVERAGE = 2.0  # of the largest r on a fitted λ; calibrated on Gaussian pairs
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Interval(NamedTuple):
     value: Floats
-    stderr: Floats
+    stderr: Floats  # of the value; `auto`'s ends do not follow from it
     low: Floats
     high: Floats
-    coefficient: Floats  # λ, or its mean over the draws; NaN for other estimators
-    doubts: tuple[Doubt, ...]
+    coefficient: Floats  # λ, or its mean over the draws; NaN for an estimator that is no blend
+    values: Floats | None = None  # the tokens' values, of which a t interval is taken
 
-    @property
-    def is_warned(self) -> Floats:
-        return self._any(list(self.doubts))
 
-    @property
-    def is_reliable(self) -> Floats:
-        return ~self._any([one for one in self.doubts if one.is_grave])
-
-    def _any(self, among: list[Doubt]) -> Floats:
-        none = np.zeros(np.shape(self.value), bool)
-        return np.asarray(reduce(np.logical_or, (one.is_raised for one in among), none))
+def confidence_interval(
+    estimator: Estimator, batch: Batch, sums: Sums, confidence: float = 0.95
+) -> Interval:
+    if estimator.is_bracketed:
+        return auto_interval(sums, confidence)
+    if estimator.is_blend:
+        return blend_interval(estimator, batch.terms, sums, confidence)
+    return t_interval(token_values(estimator, batch, sums), sums, confidence)
 
 
 @np.errstate(all="ignore")
-def bracketed(evidence: Evidence, confidence: float = 0.95) -> Verdict:
-    """Measure `auto`, which needs only sums."""
-    found = evidence.bracket(confidence)
-    raised = (
-        *doubts.about_the_data(evidence),
-        *doubts.about_the_ratio(evidence, relies_on_it=False),
-        doubts.tail_of_k1(evidence),
-        doubts.low_precision(evidence),
-    )
-    verdict = Verdict(**vars(found), coefficient=evidence.choice.coefficient, doubts=raised)
-    return _infinite(evidence, verdict) if evidence.sums.impossible else verdict
+def auto_interval(sums: Sums, confidence: float = 0.95) -> Interval:
+    """Take `auto`'s bounds, and widen them for a heavy tail of k1 and for 16-bit rounding."""
+    clusters, size = sums.clusters, sums.clusters.tokens_per_unit
+    means = [sums.k1, sums.k3, clusters.aggregate(sums.rows.bounded_k3)]
+    if clusters.is_sum:  # it is bounded for each token, where the floor is known
+        means = [Mean(mean.value / size, mean.influence / size[..., None]) for mean in means]
+    bounds = value_and_bounds(means, sums.coefficient, sums.tokens, confidence, clusters.is_sum)
+    value, stderr, low, high = [size * x for x in bounds] if clusters.is_sum else bounds
+
+    # A t bound knows nothing of the few tokens that a Pareto tail may hold above the largest seen.
+    mean_beyond = sums.largest_k1 / (1 - np.minimum(sums.k1_shape, _HEAVIEST))
+    unseen = np.where(sums.k1_shape > tails.NO_VARIANCE, rule_of_three(confidence) * mean_beyond, 0)
+    high = np.maximum(high, sums.k1.value + unseen / sums.tokens * size)
+
+    if sums.rounding_bias:  # √k3 is about a norm of log r, which rounding raises by at most its own
+        low = np.maximum(np.sqrt(low) - np.sqrt(sums.rounding_bias * size), 0) ** 2
+    return _unless_infinite(Interval(value, stderr, low, high, sums.coefficient), sums)
 
 
 @np.errstate(all="ignore")
-def named(
-    evidence: Evidence,
-    terms: Terms,
-    estimator: Estimator,
-    values: Floats | None = None,
-    confidence: float = 0.95,
-) -> Verdict:
-    """Give any other estimator its t interval. One that is no blend must bring its `values`."""
-    clusters, fit = evidence.clusters, estimator.fit
+def blend_interval(
+    estimator: Estimator, terms: Terms, sums: Sums, confidence: float = 0.95
+) -> Interval:
+    """Return the t interval of −log r + λ(r − 1), for a λ that is fixed or fitted."""
+    clusters, fit = sums.clusters, estimator.fit
     if fit:
-        share = fit.coefficients(terms, clusters.of_tokens() if fit.is_held_out else None)
+        coefficients = fit.coefficients(terms, clusters.of_tokens() if fit.is_held_out else None)
     else:
-        share = np.full((*terms.k1.shape[:-1], 1), estimator.coefficient)
-    coefficient = share.mean(axis=-1)
-    if values is None:
-        values, uses_ratio = terms.blend(share), coefficient != 0
-    else:
-        uses_ratio = np.full(coefficient.shape, _follows_ratio(estimator))
-    value, stderr = clusters.mean(values)
+        coefficients = np.full((*terms.k1.shape[:-1], 1), estimator.coefficient)
+    values, coefficient = terms.blend(coefficients), coefficients.mean(axis=-1)
 
     # A fit shrinks λ just when a large r turns up, which hides r's tail from the residuals. So
-    # the error also counts the pull that the largest r would have had without that shrinking.
-    is_fitted = uses_ratio & (coefficient != 1) & (fit is not None)
-    if is_fitted.any() and not (fit and fit.is_held_out):
+    # the error also counts the influence that the largest r would have had without that shrinking.
+    hidden_error = None
+    if fit and not fit.is_held_out:
         is_largest = np.zeros(values.shape, bool)
         np.put_along_axis(is_largest, terms.ratio.argmax(axis=-1)[..., None], True, axis=-1)
-        pull = _PULL * coefficient * clusters.mean(terms.k3 * is_largest)[0]
-        stderr = np.where(is_fitted, np.hypot(stderr, pull), stderr)
-
-    raised = [
-        *doubts.about_the_data(evidence),
-        *doubts.about_the_ratio(evidence, uses_ratio),
-        _heavy_tail(evidence, terms, values, uses_ratio, is_fitted),
-    ]
-    if estimator.coefficient != 0:  # rounding adds noise to k1, but no bias
-        raised.append(doubts.low_precision(evidence, stderr))
-    if not estimator.is_blend:
-        raised += _bias(evidence, terms, values, stderr, estimator.title)
-    reach = t_quantile(confidence, clusters.count) * stderr
-    low, high = (np.where(reach < np.inf, value + s * reach, s * np.inf) for s in (-1, 1))
-    verdict = Verdict(value, stderr, low, high, coefficient, tuple(raised))
-    return _infinite(evidence, verdict) if evidence.sums.impossible else verdict
+        influence = _LEVERAGE * coefficient * clusters.aggregate(terms.k3 * is_largest).value
+        hidden_error = np.where(is_fitted(estimator, coefficient), influence, 0)
+    return t_interval(values, sums, confidence, hidden_error)._replace(coefficient=coefficient)
 
 
-def _infinite(evidence: Evidence, verdict: Verdict) -> Verdict:
+@np.errstate(all="ignore")
+def t_interval(
+    values: Floats, sums: Sums, confidence: float = 0.95, hidden_error: Floats | None = None
+) -> Interval:
+    """Return Student's interval for the aggregate of each token's value."""
+    value, stderr = sums.clusters.mean(values)
+    if hidden_error is not None:
+        stderr = np.hypot(stderr, hidden_error)
+    margin = t_quantile(confidence, sums.clusters.count) * stderr
+    low = np.where(margin < np.inf, value - margin, -np.inf)
+    high = np.where(margin < np.inf, value + margin, np.inf)
+    return _unless_infinite(Interval(value, stderr, low, high, np.array(np.nan), values), sums)
+
+
+def _unless_infinite(interval: Interval, sums: Sums) -> Interval:
     """One token that p rules out settles the KL, whatever the others say."""
+    if not sums.impossible:
+        return interval
     inf = np.array(np.inf)
-    return Verdict(inf, inf, inf, inf, verdict.coefficient, tuple(doubts.about_the_data(evidence)))
+    return interval._replace(value=inf, stderr=inf, low=inf, high=inf)
 
 
-def _follows_ratio(estimator: Estimator) -> bool:
-    """Tell whether values grow with r, as k3's do, so that r's tail and mean bear on them."""
-    if estimator.reads == "tokens":
-        return False
-    near, far = np.abs(estimator.values(Draws.at(np.array([10.0, 20.0]))))
-    return not far <= 100 * near  # e¹⁰ times as large for k3, and 4 times for k2
+def is_fitted(estimator: Estimator, coefficient: Floats) -> Floats:
+    """Tell where λ came from the draws, and is neither k1's nor k3's."""
+    return np.asarray((estimator.fit is not None) & (coefficient != 0) & (coefficient != 1))
 
 
-def _heavy_tail(
-    evidence: Evidence, terms: Terms, values: Floats, uses_ratio: Floats, is_fitted: Floats
-) -> Doubt:
-    tail = tails.Tail.of(values)
-    is_heavy = tail.is_heavy | doubts.tail_of_k1(evidence).is_raised
-    if uses_ratio.any():
-        limit = np.where(is_fitted, tails.NO_SKEWNESS, tails.NO_VARIANCE)
-        is_heavy = is_heavy | (uses_ratio & (terms.ratio_shape > limit))
-
-    def say() -> str:
-        shape = tail.shape if tail.is_heavy else terms.ratio_shape
-        sign = f"the variance rests on about {tail.carriers:,.0f} of {values.size:,} values"
-        if tail.carriers == 0:
-            sign = "the values are all equal or they overflow, so they show no spread"
-        elif shape > tails.NO_SKEWNESS:
-            sign = f"the tail is heavy (Pareto k̂ {shape:.2f}), and {sign}"
-        return f"the interval can't be trusted: {sign}"
-
-    return Doubt("heavy-tail", is_heavy & ~evidence.is_mere_rounding, say)
+@np.errstate(all="ignore")
+def token_values(estimator: Estimator, batch: Batch, sums: Sums) -> Floats:
+    """Return an estimator's value for each counted token, times its weight."""
+    if estimator.is_bracketed:
+        return batch.terms.blend(sums.coefficient[..., None])
+    if estimator.fit:
+        return batch.terms.blend(estimator.fit.coefficients(batch.terms, sums.clusters.of_tokens()))
+    if estimator.reads == "log-probs":
+        draws = Draws.of(batch.tokens(batch.logprob), batch.tokens(batch.ref_logprob))
+    else:
+        draws = Draws(batch.log_ratio())
+    if estimator.per_batch:  # all the tokens are its one batch, so it has one value
+        return np.asarray(estimator.values(draws.map(np.atleast_2d))[0])
+    values, weight = estimator.values(draws), batch.weight()
+    return values if weight is None else values * weight
 
 
-def _bias(
-    evidence: Evidence, terms: Terms, values: Floats, stderr: Floats, name: str
-) -> Iterator[Doubt]:
-    """Compare an estimator's values with `auto`'s blend, on the same draws."""
-    blend = terms.blend(evidence.choice.coefficient[..., None])
-    gap, error = evidence.clusters.mean(np.subtract(values, blend, out=blend))
-    yield Doubt(
-        "biased",
-        (np.abs(gap) > np.maximum(3 * error, stderr / 2)) & ~evidence.is_mere_rounding,
-        lambda: f"{name} is biased, here by about {gap:.2g}: its interval is not one for the KL",
-    )
+def exact_mean(clusters: Clusters, values: Floats) -> tuple[float, float, tuple[float, float]]:
+    """Return the mean of exact KLs, its error and its 95% interval.
+
+    Take each token's KL or each row's sum. The only error is in which prefixes were drawn.
+    """
+    value, stderr = map(float, clusters.mean(values))
+    margin = t_quantile(0.95, clusters.count) * stderr if stderr < math.inf else math.inf
+    least = 0.0 if value >= 0 else -math.inf  # what was saved may be no KL
+    return value, stderr, (max(value - margin, least), value + margin)

@@ -1,32 +1,34 @@
-"""`Meter`: `estimate` for a training loop, which sees its batch a piece at a time."""
+"""`Meter`: `estimate` for a training loop, which sees its batch a piece at a time.
+
+`update` takes the subtotals of each piece, on its own device. `result` joins them on the host, and
+from there it follows `estimate`.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from approxkl._arrays import Array, Floats, detach, is_traced, namespace, to_numpy
+from approxkl._arrays import Array, detach, is_traced, namespace, to_numpy
 from approxkl._core import checks
 from approxkl._core.options import Aggregate
 from approxkl._core.text import plural
 from approxkl.catalog.selection import as_estimator
-from approxkl.inference import doubts, intervals
-from approxkl.inference.aggregation import Clusters
-from approxkl.inference.batch import Batch
-from approxkl.inference.doubts import Doubt
-from approxkl.inference.evidence import Evidence
-from approxkl.inference.groups import MISSING, Labels, numbered
-from approxkl.inference.result import Estimate, concluded
-from approxkl.inference.sums import Sums
+from approxkl.inference.clusters import Clusters, Labels, numbered
+from approxkl.inference.diagnostics import diagnose_auto, left_out, unlabelled_rows
+from approxkl.inference.estimation import Estimate, summarise
+from approxkl.inference.inputs import Batch
+from approxkl.inference.intervals import auto_interval
+from approxkl.inference.sums import Excess, Subtotals, Sums, joined, on_host, sum_batch
 
 
 @dataclass(frozen=True)
 class _Update:
-    sums: Sums
+    totals: Subtotals
     labels: Labels | None
     unit: str
 
@@ -36,7 +38,7 @@ class _Update:
         return f"{rows} with {self.labels.kind if self.labels else 'no groups'}"
 
     def on_host(self) -> _Update:
-        return _Update(self.sums.on_host(), self.labels and self.labels.on_host(), self.unit)
+        return _Update(on_host(self.totals), self.labels and self.labels.on_host(), self.unit)
 
 
 class Meter:
@@ -77,7 +79,7 @@ class Meter:
         if 0 in batch.counted.shape:
             return
         labels = None if groups is None else Labels.of(groups, len(batch.counted), _in_place)
-        update = _Update(Sums.of(batch), labels, batch.unit)
+        update = _Update(sum_batch(batch), labels, batch.unit)
         _require_alike([*self._updates[:1], update])
         self._updates.append(update)
 
@@ -112,7 +114,7 @@ class Meter:
         return {"_updates": [update.on_host() for update in self._updates]}
 
     def __repr__(self) -> str:
-        rows = sum(len(update.sums.rows.tokens) for update in self._updates)
+        rows = sum(len(update.totals.rows.tokens) for update in self._updates)
         return f"Meter({plural(rows, 'row')})"
 
 
@@ -125,15 +127,21 @@ def merged(meters: Sequence[Meter]) -> Meter:
 
 def readings(meter: Meter) -> dict[str, float]:
     """Return what a trainer should log of a token mean: nothing, if no token counted."""
-    if not (best := meter.result(on_policy=True)).clusters:
+    best = meter.result(on_policy=True)
+    if not best.clusters:
         return {}
-    sums = Sums.joined([update.sums for update in meter._updates])
-    totals = {"k1": sums.rows.k1.sum(), "k3": sums.rows.k3.sum()}
-    # The sums leave out a token that p rules out, which makes both infinite.
-    means = {name: math.inf if sums.impossible else x / sums.tokens for name, x in totals.items()}
-    found = {"kl": best.value, "low": best.interval[0], "high": best.interval[1], **means}
-    found |= {"mean_ratio": 1 + sums.ratio.total / sums.tokens, "reliable": best.reliable}
-    return {name: float(value) for name, value in found.items()}
+    totals = joined([update.totals for update in meter._updates])
+    tokens, (impossible, _, _) = totals.rows.tokens.sum(), totals.strays
+    return {
+        "kl": best.value,
+        "low": best.interval[0],
+        "high": best.interval[1],
+        # The sums leave out a token that p rules out, which makes both infinite.
+        "k1": math.inf if impossible else float(totals.rows.k1.sum() / tokens),
+        "k3": math.inf if impossible else float(totals.rows.k3.sum() / tokens),
+        "mean_ratio": float(1 + Excess(*totals.ratio).total / tokens),
+        "reliable": float(best.reliable),
+    }
 
 
 def _in_place(values: Array) -> Array:
@@ -153,38 +161,36 @@ def _estimate(
 ) -> Estimate:
     if not updates:
         return _nothing("sequence", 0, confidence)
-    sums, unit = Sums.joined([update.sums for update in updates]), updates[0].unit
-    if not sums.tokens:
-        return _nothing(unit, sums.unusable, confidence)
+    totals, unit = joined([update.totals for update in updates]), updates[0].unit
+    if not totals.rows.tokens.any():
+        _, unusable, _ = totals.strays
+        return _nothing(unit, int(unusable), confidence)
     labels = [update.labels for update in updates if update.labels]
-    numbers = numbered(labels) if labels else None
-    evidence = Evidence.of(sums, numbers, unit, aggregate, length, on_policy)
-    verdict = intervals.bracketed(evidence, confidence)
-    if numbers is not None:
-        verdict = replace(verdict, doubts=(*verdict.doubts, _unlabelled(numbers)))
-    return concluded(evidence, verdict, as_estimator("auto"), confidence)
+    groups = numbered(labels) if labels else None
 
-
-def _unlabelled(numbers: Floats) -> Doubt:
-    count = int((numbers == MISSING).sum())
-    message = f"groups has no label for {plural(count, 'row')}, which count as one group"
-    return Doubt("no-label", count > 0, lambda: message)
+    sums = Sums.clustered(totals, groups, unit, aggregate, length)
+    interval = auto_interval(sums, confidence)
+    diagnostics = diagnose_auto(sums, on_policy)
+    if groups is not None:
+        diagnostics.append(unlabelled_rows(groups))
+    return summarise(as_estimator("auto"), sums, interval, diagnostics, confidence)
 
 
 def _nothing(unit: str, unusable: int, confidence: float) -> Estimate:
-    raised = [Doubt("empty", True, lambda: "no token has counted"), doubts.left_out(unusable)]
-    raised = [doubt for doubt in raised if doubt.is_raised]
+    warnings = {"empty": "no token has counted"}
+    if unusable:
+        warnings["nan"] = left_out(unusable).message()
     return Estimate(
         value=math.nan,
         stderr=math.inf,
         interval=(0.0, math.inf),
         estimator="k1",
         reason="auto had nothing to choose from.",
-        warnings=tuple(doubt.say() for doubt in raised),
+        warnings=tuple(warnings.values()),
         coefficient=0.0,
         confidence=confidence,
         clusters=0,
         unit=unit,
-        codes=tuple(doubt.code for doubt in raised),
+        codes=tuple(warnings),
         reliable=False,
     )

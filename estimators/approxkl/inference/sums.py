@@ -1,25 +1,33 @@
-"""A few numbers for each sequence, from which `auto`'s estimate and every doubt of it follow.
+"""A few numbers for each sequence, from which `auto`'s interval and its diagnostics follow.
 
-`estimate`, `Meter` and the simulations all come through here, which is why they agree. The sums are
-taken in the arrays' own library. Only NumPy's values are looked at, so that no device has to wait.
+`estimate`, `Meter` and the simulations all come through here, which is why they agree. Each piece
+of a batch gives `Subtotals`, in its arrays' own library: only NumPy's values are looked at, so that
+no device has to wait. Those of all the pieces, joined on the host and clustered, are the `Sums`.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from approxkl._arrays import Array, Floats, cast, namespace, quiet, to_numpy
 from approxkl._core.threads import in_slices
-from approxkl.catalog.bracket import BOUND, LARGEST_LOG_RATIO
+from approxkl.catalog.auto import BOUND, LARGEST_LOG_RATIO, Covariance, choose_coefficient
 from approxkl.estimators import k3_of
-from approxkl.inference import precision, sentinels
-from approxkl.inference.batch import Batch
+from approxkl.inference import inputs, tails
+from approxkl.inference.clusters import MISSING, Clusters, Labels, in_runs, numbered
+from approxkl.inference.inputs import Batch
+
+# Below this token mean of k3, log r is about 4e-5, as rounding leaves it after a float32 network.
+FLOAT32_NOISE = 1e-9
 
 _BLOCK = 1 << 17  # tokens: few enough for the cache, and enough that threads seldom wait for Python
 _CAP = 50.0  # on an excess: low enough for a t test to have power, and above most honest values
+# Calibrated on Student's t against a normal: the values that make k1's tail, as a multiple of the
+# root of the tokens; and the nats below which a value is no outlier.
+_TAIL_LENGTH, _TAIL_FLOOR = 1.5, 0.1
 
 
 class Rows(NamedTuple):
@@ -42,164 +50,213 @@ class Excess(NamedTuple):
     capped_squares: Array
 
 
-class Products(NamedTuple):
-    """Sums over all tokens of k1², k1·k3 and k3²."""
+class Subtotals(NamedTuple):
+    """What is kept of a piece of a batch. Every field after the second adds up over the pieces."""
 
-    k1: Array
-    both: Array
-    k3: Array
-
-
-@dataclass(frozen=True)
-class Sums:
     rows: Rows
-    products: Products
-    ratio: Excess  # of r
-    weight: Excess  # of q/sampler
     is_weighted: bool
-    # Only real log-probs have these: the counted tokens that p rules out, that were left out as NaN
-    # or ±inf, and that hold a sentinel; then a `precision.tally` of the policy and the reference.
-    checks: Array = None
+    products: Array  # the sums of k1², k1·k3 and k3²
+    ratio: Array  # the fields of an `Excess` of r
+    weight: Array  # and of q/sampler
+    # Only real log-probs have the last two. These are the counted tokens that p rules out, that
+    # were left out as NaN or ±inf, and that hold a sentinel.
+    strays: Array = (0, 0, 0)
+    grids: Array = (0,) * 8  # the `grid_tally` of the policy, and then that of the reference
+
+
+class Sums:
+    """One batch of real log-probs, or simulated batches along the first axis, on the host."""
+
+    def __init__(self, totals: Subtotals, clusters: Clusters, empty_rows: Sequence[int] = ()):
+        self.rows, self.clusters, self.empty_rows = totals.rows, clusters, empty_rows
+        self.tokens = tokens = np.asarray(self.rows.tokens.sum(axis=-1))
+        self.ratio, self.weight = Excess(*totals.ratio), Excess(*totals.weight)
+        self.is_weighted = totals.is_weighted
+        self.impossible, self.unusable, self.sentinels = map(int, totals.strays)
+
+        # As the caller aggregates them, with errors by cluster.
+        self.k1, self.k3 = clusters.aggregate(self.rows.k1), clusters.aggregate(self.rows.k3)
+
+        # By token, which is how `auto` chooses its λ.
+        with np.errstate(all="ignore"):
+            self.token_k1 = k1 = self.rows.k1.sum(axis=-1) / tokens
+            self.token_k3 = k3 = self.rows.k3.sum(axis=-1) / tokens
+            pairs = zip(totals.products, (k1 * k1, k1 * k3, k3 * k3), strict=True)
+            cov = Covariance(*((total / tokens - square) / (tokens - 1) for total, square in pairs))
+            self.coefficient, self.has_shrunk = choose_coefficient(k1 - k3, cov, tokens)
+
+        # k1's upper tail, whose Pareto shape is at least this.
+        length = int(_TAIL_LENGTH * math.sqrt(tokens.mean()))
+        self.k1_shape = tails.hill_bound(self.rows.largest_k1, length, _TAIL_FLOOR)
+        self.largest_k1 = self.rows.largest_k1.max(axis=-1)
+
+        # The sides that went through a 16-bit type, and what that adds to k3, about (log r)²/2.
+        tallies = {"policy": totals.grids[:4], "reference": totals.grids[4:]}
+        found = {side: inputs.rounding_of(tally, tokens) for side, tally in tallies.items()}
+        self.roundings = {side: rounding for side, rounding in found.items() if rounding}
+        self.rounding_bias = sum(rounding.variance for rounding in self.roundings.values()) / 2
+        # Rounding may explain the whole KL, as on a run's first step. What it adds to one batch
+        # scatters about its expected value, hence the 2.
+        self.is_mere_rounding = np.asarray(k3 <= max(FLOAT32_NOISE, 2 * self.rounding_bias))
 
     @classmethod
-    def of_ratios(cls, log_ratio: Array, counted: Array, log_weight: Array = None) -> "Sums":
-        """Sum over the last axis. Both logarithms must be 0 where a token does not count."""
-        xp, dtype = namespace(log_ratio), log_ratio.dtype
-        with quiet(xp):
-            capped = _at_most(log_ratio, LARGEST_LOG_RATIO)
-            k3 = k3_of(capped)
-            ratio, tokens = k3 + capped, cast(_along(counted), dtype)
-            largest = xp.zeros_like(tokens)
-            excess = Excess(*[largest.sum(-1)] * 4)
-            if log_weight is not None:
-                log_weight = _at_most(log_weight, LARGEST_LOG_RATIO)
-                weight, excess = xp.exp(log_weight), _excess(xp.expm1(log_weight))
-                log_ratio, k3, ratio = weight * log_ratio, weight * k3, weight * ratio
-                largest = xp.amax(xp.where(counted, log_weight, -math.inf), -1)
-            bounded = _at_most(k3, BOUND)
-            least = log_ratio[..., 0] if log_ratio.shape[-1] == 1 else xp.amin(log_ratio, -1)
-            largest_k1 = -_at_most(least, 0)
-            rows = Rows(
-                tokens, -_along(log_ratio), _along(k3), _along(bounded), largest_k1, largest
-            )
-            products = Products(_dot(log_ratio, log_ratio), -_dot(log_ratio, k3), _dot(k3, k3))
-            return cls(rows, products, _excess(ratio), excess, log_weight is not None)
+    def of(
+        cls,
+        batch: Batch,
+        groups: Array = None,
+        aggregate: str = "token-mean",
+        length: float | None = None,
+        exact_kl: Floats | None = None,
+    ) -> "Sums":
+        """Sum a whole batch, or refuse what it lacks. An `exact_kl` only helps to find runs."""
+        if not batch.counted.any():
+            cause = "the mask is all 0" if batch.counted.size else "logprob is empty"
+            raise ValueError(f"no position counts: {cause}")
+        totals, rows = sum_batch(batch), len(batch.counted)
+        _, unusable, _ = totals.strays
+        if unusable:
+            inputs.refuse_unusable(batch)
+        numbers, exact_sums = None, None
+        if groups is not None:
+            numbers = numbered([Labels.of(groups, rows)])
+            if MISSING in numbers:
+                raise ValueError(f"groups has no label at row {(numbers == MISSING).argmax()}")
+        elif exact_kl is not None:
+            exact_sums = np.where(batch.counted, exact_kl, 0.0).reshape(rows, -1).sum(1, float)
+        return cls.clustered(totals, numbers, batch.unit, aggregate, length, exact_sums)
 
     @classmethod
-    def of(cls, batch: Batch) -> "Sums":
-        """Take real log-probs, whatever they hold."""
-        batch = batch.map(lambda array: array.reshape(len(array), -1))
-        if namespace(batch.counted) is not np:
-            return _of_block(batch)
-        count, width = batch.counted.shape
-        step = max(1, _BLOCK // width)
-        blocks = [batch.map(lambda v, at=at: v[at : at + step]) for at in range(0, count, step)]  # type: ignore[misc]
-        done: dict[int, Sums] = {}
-
-        def fill(start: int, stop: int) -> None:
-            done.update({index: _of_block(blocks[index]) for index in range(start, stop)})
-
-        in_slices(fill, len(blocks), step * width)
-        return cls.joined([done[index] for index in range(len(blocks))])
+    def clustered(
+        cls,
+        totals: Subtotals,
+        groups: Floats | None,
+        unit: str,
+        aggregate: str,
+        length: float | None,
+        exact_sums: Floats | None = None,
+    ) -> "Sums":
+        """Drop the empty rows, and cluster the others by their groups' numbers, or else in runs."""
+        is_kept, rows = totals.rows.tokens > 0, totals.rows
+        if not is_kept.all():
+            rows = Rows(*(column[is_kept] for column in rows))
+        groups = None if groups is None else groups[is_kept]
+        clusters = Clusters.of(rows.tokens.astype(int), aggregate, length, groups, unit)
+        if groups is None:
+            # k1 sets the upper end and k3 the lower, and near p only k3 tells prompts apart.
+            row_sums = [rows.k1, rows.bounded_k3]
+            if exact_sums is not None:
+                row_sums.append(exact_sums[is_kept])
+            clusters = in_runs(clusters, is_kept, row_sums)
+        empty_rows = np.flatnonzero(~is_kept).tolist() if unit == "sequence" else []
+        return cls(totals._replace(rows=rows), clusters, empty_rows)
 
     @classmethod
-    @np.errstate(all="ignore")
-    def joined(cls, parts: Sequence["Sums"]) -> "Sums":
-        """Join sums that are on the host."""
-        return cls(
-            Rows(*map(np.concatenate, zip(*(part.rows for part in parts), strict=True))),
-            Products(*np.sum([part.products for part in parts], axis=0)),
-            Excess(*np.sum([part.ratio for part in parts], axis=0)),
-            Excess(*np.sum([part.weight for part in parts], axis=0)),
-            any(part.is_weighted for part in parts),
-            np.sum([part.checks for part in parts], axis=0),
-        )
-
-    def on_host(self) -> "Sums":
-        if (xp := namespace(self.checks)) is np:
-            return self
-
-        def moved(fields: Sequence[Array]) -> Floats:
-            return to_numpy(xp.stack(list(fields))).astype(float)
-
-        return Sums(
-            Rows(*moved(self.rows)),
-            Products(*moved(self.products)),
-            Excess(*moved(self.ratio)),
-            Excess(*moved(self.weight)),
-            self.is_weighted,
-            moved(self.checks),
-        )
-
-    def only(self, is_kept: Floats) -> "Sums":
-        """Drop sequences that have no tokens."""
-        if is_kept.all():
-            return self
-        return replace(self, rows=Rows(*(column[is_kept] for column in self.rows)))
-
-    @property
-    def tokens(self) -> Floats:
-        return np.asarray(self.rows.tokens.sum(axis=-1))
-
-    @property
-    def impossible(self) -> int:
-        return 0 if self.checks is None else int(self.checks[0])
-
-    @property
-    def unusable(self) -> int:
-        return 0 if self.checks is None else int(self.checks[1])
-
-    @property
-    def sentinels(self) -> int:
-        return 0 if self.checks is None else int(self.checks[2])
-
-    @property
-    def roundings(self) -> dict[str, precision.Rounding]:
-        """Return the sides whose values went through a 16-bit type."""
-        tallies = () if self.checks is None else self.checks[3:].reshape(2, precision.SIZE)
-        found = (precision.rounding_of(tallied, float(self.tokens)) for tallied in tallies)
-        return {side: one for side, one in zip(("policy", "reference"), found, strict=False) if one}
+    def of_draws(cls, log_ratio: Floats) -> "Sums":
+        """Take simulated batches × independent draws."""
+        totals = sum_ratios(log_ratio[..., None], np.ones((*log_ratio.shape, 1), bool))
+        return cls(totals, Clusters.of(np.ones(log_ratio.shape[-1], int), unit="draw"))
 
 
-def _of_block(batch: Batch) -> Sums:
-    xp, dtype = namespace(batch.counted), _summing_type(batch.logprob)
+def sum_ratios(log_ratio: Array, counted: Array, log_weight: Array = None) -> Subtotals:
+    """Sum over the last axis. Both logarithms must be 0 where a token does not count."""
+    xp = namespace(log_ratio)
     with quiet(xp):
-        if xp is np and batch.sampler_logprob is None and (sums := _of_finite_block(batch)):
-            return sums
+        capped = _at_most(log_ratio, LARGEST_LOG_RATIO)
+        k3 = k3_of(capped)
+        ratio, tokens = k3 + capped, cast(_row_sums(counted), log_ratio.dtype)
+        if log_weight is None:
+            largest_log_weight = xp.zeros_like(tokens)
+            weight_excess = Excess(*[largest_log_weight.sum(-1)] * 4)
+        else:
+            log_weight = _at_most(log_weight, LARGEST_LOG_RATIO)
+            weight, weight_excess = xp.exp(log_weight), _excess(xp.expm1(log_weight))
+            log_ratio, k3, ratio = weight * log_ratio, weight * k3, weight * ratio
+            largest_log_weight = xp.amax(xp.where(counted, log_weight, -math.inf), -1)
+        least = log_ratio[..., 0] if log_ratio.shape[-1] == 1 else xp.amin(log_ratio, -1)
+        rows = Rows(
+            tokens,
+            k1=-_row_sums(log_ratio),
+            k3=_row_sums(k3),
+            bounded_k3=_row_sums(_at_most(k3, BOUND)),
+            largest_k1=-_at_most(least, 0),
+            largest_log_weight=largest_log_weight,
+        )
+        products = _dot(log_ratio, log_ratio), -_dot(log_ratio, k3), _dot(k3, k3)
+        return Subtotals(rows, log_weight is not None, products, _excess(ratio), weight_excess)
+
+
+def sum_batch(batch: Batch) -> Subtotals:
+    """Sum real log-probs, whatever they hold. NumPy's go in blocks of rows, on threads."""
+    batch = batch.map(lambda array: array.reshape(len(array), -1))
+    if namespace(batch.counted) is not np:
+        return _sum_block(batch)
+    count, width = batch.counted.shape
+    step = max(1, _BLOCK // width)
+    blocks = [batch.map(itemgetter(slice(at, at + step))) for at in range(0, count, step)]
+    done: dict[int, Subtotals] = {}
+
+    def fill(start: int, stop: int) -> None:
+        done.update({index: _sum_block(blocks[index]) for index in range(start, stop)})
+
+    in_slices(fill, len(blocks), step * width)
+    return joined([done[index] for index in range(len(blocks))])
+
+
+@np.errstate(all="ignore")
+def joined(pieces: Sequence[Subtotals]) -> Subtotals:
+    """Join subtotals that are on the host."""
+    rows, is_weighted, *totals = zip(*pieces, strict=True)
+    columns = map(np.concatenate, zip(*rows, strict=True))
+    return Subtotals(Rows(*columns), any(is_weighted), *(np.sum(each, axis=0) for each in totals))
+
+
+def on_host(piece: Subtotals) -> Subtotals:
+    rows, is_weighted, *totals = piece
+    xp = namespace(rows.tokens)
+    if xp is np:
+        return piece
+    columns, *totals = (to_numpy(xp.stack(list(each))).astype(float) for each in (rows, *totals))
+    return Subtotals(Rows(*columns), is_weighted, *totals)
+
+
+def _sum_block(batch: Batch) -> Subtotals:
+    xp, dtype, counted = namespace(batch.counted), _summing_type(batch.logprob), batch.counted
+    with quiet(xp):
+        if xp is np and batch.sampler_logprob is None:
+            # Spare NumPy the passes that set NaN and ±inf aside, if one sum shows there is none.
+            log_ratio = np.subtract(batch.ref_logprob, batch.logprob, dtype=float)
+            log_ratio *= counted
+            if np.isfinite(log_ratio.sum()):
+                strays = 0, 0, np.count_nonzero(_has_sentinel(batch, counted))
+                grids = _grid_tallies(batch.logprob, batch.ref_logprob, counted)
+                return sum_ratios(log_ratio, counted)._replace(strays=strays, grids=grids)
+
         logprob, ref_logprob = cast(batch.logprob, dtype), cast(batch.ref_logprob, dtype)
         log_ratio, log_weight = ref_logprob - logprob, None
-        is_usable = batch.counted & (log_ratio < math.inf) & (logprob < math.inf)
+        is_usable = counted & (log_ratio < math.inf) & (logprob < math.inf)
         if batch.sampler_logprob is not None:
             log_weight = logprob - cast(batch.sampler_logprob, dtype)
             is_usable = is_usable & xp.isfinite(log_weight)
             log_weight = xp.where(is_usable, log_weight, 0.0)
         is_finite = is_usable & (log_ratio > -math.inf)
-        sums = Sums.of_ratios(xp.where(is_finite, log_ratio, 0.0), is_usable, log_weight)
-        strays = is_usable ^ is_finite, batch.counted ^ is_usable, _has_sentinel(batch, is_finite)
-        checks = [cast(xp.asarray(xp.count_nonzero(one)), dtype) for one in strays]
-        for side in (logprob, ref_logprob):
-            checks += precision.tally(side, is_finite)
-        return replace(sums, checks=xp.stack(checks))
+        totals = sum_ratios(xp.where(is_finite, log_ratio, 0.0), is_usable, log_weight)
+        marks = is_usable ^ is_finite, counted ^ is_usable, _has_sentinel(batch, is_finite)
+        return totals._replace(
+            strays=[cast(xp.asarray(xp.count_nonzero(marked)), dtype) for marked in marks],
+            grids=_grid_tallies(logprob, ref_logprob, is_finite),
+        )
 
 
-def _of_finite_block(batch: Batch) -> Sums | None:
-    """Spare NumPy the passes that set NaN and ±inf aside, if one sum shows that there is none."""
-    sides, counted = (batch.ref_logprob, batch.logprob), batch.counted
-    log_ratio = np.subtract(*sides, dtype=float)
-    log_ratio *= counted
-    if not np.isfinite(log_ratio.sum()):
-        return None
-    tallies = [number for side in sides[::-1] for number in precision.tally(side, counted)]
-    checks = 0, 0, np.count_nonzero(_has_sentinel(batch, counted)), *tallies
-    return replace(Sums.of_ratios(log_ratio, counted), checks=np.array(checks, float))
+def _grid_tallies(logprob: Array, ref_logprob: Array, counted: Array) -> list[Array]:
+    return inputs.grid_tally(logprob, counted) + inputs.grid_tally(ref_logprob, counted)
 
 
 def _has_sentinel(batch: Batch, counted: Array) -> Array:
     xp = namespace(counted)
     marked = xp.zeros_like(counted)
     for side in (batch.logprob, batch.ref_logprob, batch.sampler_logprob):
-        if side is not None and not (xp is np and side.min() > sentinels.HIGHEST):
-            marked = marked | (sentinels.is_sentinel(side) & counted)
+        if side is not None and not (xp is np and side.min() > inputs.HIGHEST_SENTINEL):
+            marked = marked | (inputs.is_sentinel(side) & counted)
     return marked
 
 
@@ -212,10 +269,10 @@ def _summing_type(array: Array) -> Array:
     return xp.float32 if is_on_device and array.dtype != xp.float64 else xp.float64
 
 
-def _along(values: Array) -> Array:
-    return (
-        values[..., 0] if values.shape[-1] == 1 else values.sum(-1)
-    )  # NumPy's short sums are slow
+def _row_sums(values: Array) -> Array:
+    if values.shape[-1] == 1:  # NumPy's short sums are slow
+        return values[..., 0]
+    return values.sum(-1)
 
 
 def _dot(first: Array, second: Array) -> Array:
@@ -231,6 +288,7 @@ def _at_most(values: Array, bound: float) -> Array:
 
 def _excess(excess: Array) -> Excess:
     whole = excess.sum((-2, -1)), _dot(excess, excess)
-    if (capped := _at_most(excess, _CAP)) is excess:
+    capped = _at_most(excess, _CAP)
+    if capped is excess:
         return Excess(*whole, *whole)
     return Excess(*whole, capped.sum((-2, -1)), _dot(capped, capped))

@@ -1,28 +1,40 @@
-"""One pair at one batch size: the job behind `simulate`.
+"""`simulate`: what estimators do on batches of draws, beside what they do exactly.
 
-Draws come in blocks of a constant size, each from its own random stream. A block holds several
-whole batches, or a piece of one large batch.
+Draws come in blocks of a constant size, each from its own random stream, so memory is flat and the
+number of workers changes no draw. A block holds several whole batches, or a piece of one large
+batch. A few blocks in a row are one part of the job. Each part gives a state, and states merge:
+
+    draws      a tally of each estimator's values on single draws
+    estimates  a tally of its estimates, of which each batch gives one
+    errors     the `scores.error_sums` of those estimates
+    products   their `scores.error_products`
+    open       as `draws`, for the pieces of a batch that is not yet whole
 """
 
-from collections.abc import Iterator, Mapping
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from operator import methodcaller
+from numbers import Integral
 
 import numpy as np
+import pandas as pd
 
 from approxkl._arrays import Floats
 from approxkl._core import checks
 from approxkl.catalog.estimator import Draws, Estimator
 from approxkl.catalog.fitting import Terms
-from approxkl.distributions.base import Pair, stream_key
-from approxkl.distributions.pairing import warn_if_unknown
-from approxkl.inference import intervals
-from approxkl.inference.evidence import Evidence
-from approxkl.simulation import contests, scores
-from approxkl.simulation.jobs import Job, Row, State, stream
-from approxkl.simulation.moments import COUNT, M2, TOTAL, pool, tally
-from approxkl.simulation.residues import without_residue_ratios, without_residues
+from approxkl.catalog.selection import Chosen, as_estimators, baseline_among
+from approxkl.distributions.base import UNKNOWN, Pair, Seed, stream_key
+from approxkl.distributions.pairing import DistributionLike, pair_of, warn_if_unknown
+from approxkl.inference.diagnostics import diagnose_auto, diagnose_t
+from approxkl.inference.intervals import auto_interval, blend_interval
+from approxkl.inference.sums import Sums
+from approxkl.simulation import scores
+from approxkl.simulation.jobs import Job, Row, State, complete, on_threads, stream
+from approxkl.simulation.moments import COUNT, M2, NEGATIVE, TOTAL, pool, tally
+from approxkl.simulation.scores import Answers
 
 BLOCK = 1 << 17  # random numbers; changing this changes every draw
 _BLOCKS_PER_PART = 4
@@ -31,8 +43,80 @@ MAX_WHOLE_BATCH = 10**7
 _SUMS = ("errors", "products")  # the rest of a state are tallies
 
 
+def simulate(
+    q: DistributionLike,
+    p: DistributionLike,
+    *,
+    samples: int,
+    estimators: Chosen = ("k1", "k2", "k3"),
+    replicates: int = 1,
+    sampler: DistributionLike = None,
+    baseline: str | None = None,
+    rng: Seed = None,
+    workers: int | None = None,
+    true_kl: float | None = None,
+) -> pd.DataFrame:
+    """Measure estimators of KL(q‖p) on the same draws, and return a row for each.
+
+    Parameters
+    ----------
+    q, p
+        The sampled side and the other one: ours, or from scipy.stats or torch.distributions, or any
+        object with `.sample(shape, *, rng)` and `.logprob(x)`.
+    samples, replicates
+        The draws in one batch, and the number of batches. The columns about a batch's estimate,
+        such as `rmse` and `coverage`, need more than one batch.
+    estimators
+        A list of names, recipes, functions of `(logprob, ref_logprob)` and tables such as `{"name":
+        "capped", "cap": [2, 4]}`; or a dict that labels them. Mark a function that looks across
+        draws with `per_batch`.
+    sampler
+        Where the draws come from, if not from q. They are not reweighted.
+    baseline
+        The label of the estimator that `mse_ratio` compares with.
+    rng, workers
+        A seed or a Generator, and the number of threads. One seed gives one result for any number
+        of them.
+    true_kl
+        KL(q‖p), for a pair where it cannot be computed. Without it, what depends on it is NaN.
+
+    Returns
+    -------
+    A DataFrame whose columns are described in docs/api.md. Where `reliable` is false, the row's
+    error bars cannot be trusted.
+
+    Examples
+    --------
+    >>> import approxkl as akl
+    >>> table = akl.simulate(akl.Normal(0, 1), akl.Normal(1, 1), samples=100_000, rng=0)
+    >>> table[["estimator", "exact_bias", "reliable"]]
+      estimator  exact_bias  reliable
+    0        k1       0.000      True
+    1        k2       0.125      True
+    2        k3       0.000      True
+    """
+    resolved = as_estimators(estimators)
+    job = SimulationJob(
+        pair_of(q, p, sampler, true_kl),
+        checks.count("samples", samples),
+        checks.count("replicates", replicates),
+        resolved,
+        None if baseline is None else baseline_among(baseline, resolved),
+        _seed(rng),
+    )
+    return pd.DataFrame(complete(job.job(), on_threads(workers)))
+
+
+def _seed(rng: Seed) -> int:
+    if isinstance(rng, Integral):
+        return checks.count("rng", rng, least=0)
+    return int(np.random.default_rng(rng).integers(1 << 63))
+
+
 @dataclass(frozen=True, eq=False)
 class SimulationJob:
+    """One pair at one batch size."""
+
     pair: Pair
     samples: int
     replicates: int
@@ -75,124 +159,139 @@ class SimulationJob:
         return -(-self.samples // self._block_shape[1])
 
     @cached_property
+    def _baseline_index(self) -> int | None:
+        return list(self.estimators).index(self.baseline) if self.baseline else None
+
+    @cached_property
     def _lane(self) -> tuple[int, int]:
         """Return the length of a run of blocks that no part may straddle, and a part's length."""
-        if self._pieces > 1:
-            return self._pieces, self._pieces if self._whole_batches else _BLOCKS_PER_PART
-        return -(-self.replicates // self._block_shape[0]), _BLOCKS_PER_PART
+        if self._pieces == 1:
+            return -(-self.replicates // self._block_shape[0]), _BLOCKS_PER_PART
+        return self._pieces, self._pieces if self._whole_batches else _BLOCKS_PER_PART
 
     @property
     def parts(self) -> int:
         lane, span = self._lane
         return -(-lane // span) * (self.replicates if self._pieces > 1 else 1)
 
-    def _blocks(self, part: int) -> Iterator[tuple[Draws, Floats | None, Draws | None]]:
-        """Yield draws as batches × draws, or outcomes and their counts; and whole batches."""
-        (lane, span), (batches, size) = self._lane, self._block_shape
+    def _blocks(self, part: int) -> range:
+        lane, span = self._lane
         lanes_before, place = divmod(part, -(-lane // span))
-        logprobs = any(estimator.reads == "log-probs" for estimator in self.estimators.values())
-        pieces = []
-        for index in range(place * span, min((place + 1) * span, lane)):
-            block = lanes_before * lane + index
-            rng = stream(self.seed, self._key, self.samples, block)
-            group, piece = divmod(block, self._pieces)
-            rows, width = (
-                min(batches, self.replicates - group * batches),
-                min(size, self.samples - piece * size),
-            )
-            counts = None
-            if self.pair.counts_pay(self.samples):
-                draws, counts = self.pair.count(rng, width, rows)
-            else:
-                draws = self.pair.draw(rng, rows * width, logprobs).map(
-                    methodcaller("reshape", rows, width)
-                )
-            if self._whole_batches:
-                pieces.append(draws if counts is None else _spelled_out(draws, counts, rng))
-            if len(pieces) == self._pieces:
-                whole, pieces = _joined(pieces), []
-                yield draws, counts, whole
-            else:
-                yield draws, counts, None
+        start = lanes_before * lane
+        return range(start + place * span, start + min((place + 1) * span, lane))
 
     @np.errstate(all="ignore")
     def run(self, part: int) -> State:
-        tallies, closed = [], []
-        for draws, counts, whole in self._blocks(part):
-            tallies.append(self._tally(draws, counts))
-            if self._pieces == 1 or whole:
-                closed.append(
-                    self._close(pool(np.array(tallies)) if self._pieces > 1 else tallies[0], whole)
-                )
-                tallies = []
-        if tallies:
-            return self._settle(self._empty() | {"open": pool(np.array(tallies))[0]})
-        return _combined(closed)
+        blocks = map(self._draw, self._blocks(part))
+        if self._pieces == 1:  # each block holds whole batches
+            return _combined([self._score(tallies, draws) for tallies, draws in blocks])
+        tallies, pieces = zip(*blocks, strict=True)
+        pooled = pool(np.array(tallies))
+        if self._whole_batches:  # the part is one whole batch
+            return _combined([self._score(pooled, _joined(pieces))])
+        return self._close_batch(self._empty() | {"open": pooled[0]})
 
     @np.errstate(all="ignore")
     def merge(self, done: State, following: State) -> State:
-        return self._settle(_combined([done, following]))
+        return self._close_batch(_combined([done, following]))
 
-    def rows(self, done: State) -> list[Row]:
-        warn_if_unknown(self.pair)
-        rows = scores.rows(
-            done, self.estimators, self.pair, self.samples, self.replicates, self.baseline
-        )
-        rows = list(map(without_residues, rows))
-        if self.replicates == 1:
-            return rows
-        if self.baseline:
-            rows = without_residue_ratios(rows, rows[list(self.estimators).index(self.baseline)])
-        return contests.with_rmse_over_best(rows, done["products"], self.replicates)
-
-    def _tally(self, draws: Draws, counts: Floats | None) -> Floats:
-        """Return a tally for each batch and estimator. Per-batch estimators have none."""
-        batches = len(draws.log_ratio if counts is None else counts)
-        tallies = np.full((batches, len(self.estimators), 6), np.nan)
+    def _draw(self, block: int) -> tuple[Floats, Draws | None]:
+        """Return a tally for each batch and estimator; and the draws, for per-batch estimators."""
+        rng = stream(self.seed, self._key, self.samples, block)
+        (batches, size), (group, piece) = self._block_shape, divmod(block, self._pieces)
+        rows = min(batches, self.replicates - group * batches)
+        width = min(size, self.samples - piece * size)
+        if self.pair.counts_pay(self.samples):
+            draws, counts = self.pair.count(rng, width, rows)
+        else:
+            logprobs = any(one.reads == "log-probs" for one in self.estimators.values())
+            draws, counts = self.pair.draw(rng, rows * width, logprobs), None
+            draws = draws.map(lambda values: values.reshape(rows, width))
+        tallies = np.full((rows, len(self.estimators), 6), np.nan)
         for index, estimator in enumerate(self.estimators.values()):
             if not estimator.per_batch:
                 tallies[:, index] = tally(estimator.values(draws), counts)
-        return tallies
+        if not self._whole_batches:
+            return tallies, None
+        return tallies, draws if counts is None else _spelled_out(draws, counts, rng)
 
-    def _empty(self) -> State:
-        widths = {"open": 6, "draws": 6, "estimates": 6, "errors": len(scores.ERRORS)}
-        widths["products"] = len(self.estimators)
-        return {name: np.zeros((len(self.estimators), width)) for name, width in widths.items()}
-
-    def _settle(self, state: State) -> State:
-        """Close the open batch, if its last piece has arrived."""
-        if state["open"][0, COUNT] != self.samples:
-            return state
-        return _combined(
-            [state | {"open": self._empty()["open"]}, self._close(state["open"][None], None)]
-        )
-
-    def _close(self, tallies: Floats, whole: Draws | None) -> State:
-        """Score finished batches against the true KL."""
-        value = tallies[..., TOTAL].T / self.samples
-        stderr = np.sqrt(tallies[..., M2].T / self.samples / (self.samples - 1))
-        answers = [
-            scores.Answers.around(*one, self.samples) for one in zip(value, stderr, strict=True)
-        ]
-        for index, estimator in enumerate(self.estimators.values()):
-            if whole and estimator.per_batch:
-                answers[index] = _on_batches(estimator, whole)
-        baseline = list(self.estimators).index(self.baseline) if self.baseline else None
+    def _score(self, tallies: Floats, draws: Draws | None) -> State:
+        """Score whole batches against the true KL."""
+        values = tallies[..., TOTAL].T / self.samples
+        errors = np.sqrt(tallies[..., M2].T / self.samples / (self.samples - 1))
+        answers = []
+        for estimator, value, stderr in zip(self.estimators.values(), values, errors, strict=True):
+            if draws and estimator.per_batch:
+                answers.append(_on_batches(estimator, draws))
+            else:
+                answers.append(Answers.around(value, stderr, self.samples))
         return self._empty() | {
             "draws": pool(tallies),
             "estimates": tally(np.array([one.value for one in answers], float)),
-            "errors": scores.error_sums(answers, self.pair.kl, baseline),
-            "products": contests.products(answers, self.pair.kl),
+            "errors": scores.error_sums(answers, self.pair.kl, self._baseline_index),
+            "products": scores.error_products(answers, self.pair.kl),
         }
 
+    def _empty(self) -> State:
+        widths = {"open": 6, "draws": 6, "estimates": 6, "errors": len(scores.ErrorSums._fields)}
+        widths["products"] = len(self.estimators)
+        return {name: np.zeros((len(self.estimators), width)) for name, width in widths.items()}
 
-def _on_batches(estimator: Estimator, whole: Draws) -> scores.Answers:
+    def _close_batch(self, state: State) -> State:
+        """Score the open batch, if its last piece has arrived."""
+        if state["open"][0, COUNT] != self.samples:
+            return state
+        scored = self._score(state["open"][None], None)
+        return _combined([state | {"open": scored["open"]}, scored])
+
+    @np.errstate(all="ignore")
+    def rows(self, done: State) -> list[Row]:
+        warn_if_unknown(self.pair)
+        parameters = {column: np.nan for one in self.estimators.values() for column in one.columns}
+        rows = [
+            parameters | dict.fromkeys(scores.COLUMNS, np.nan) | self._row(done, index, estimator)
+            for index, estimator in enumerate(self.estimators.values())
+        ]
+        if self._baseline_index is not None:
+            rows = scores.with_baseline_doubt(rows, self._baseline_index)
+        rows = list(map(scores.without_residues, rows))
+        if self.replicates == 1:
+            return rows
+        if self._baseline_index is not None:
+            rows = scores.without_residue_ratios(rows, self._baseline_index)
+        return scores.with_rmse_over_best(rows, done["products"], self.replicates)
+
+    def _row(self, done: State, index: int, estimator: Estimator) -> Row:
+        exact, kl, count = self.pair.summary(estimator) or UNKNOWN, self.pair.kl, self.replicates
+        row: Row = estimator.columns | {"samples": self.samples, "replicates": count}
+        if estimator.per_batch:  # it has no single draws to describe
+            row |= scores.of_values(done["estimates"][index], exact, kl)
+            for name in ("std", "negative_fraction"):
+                row[name] = row[f"{name}_se"] = np.nan
+        else:
+            row |= scores.of_values(done["draws"][index], exact, kl)
+        errors = done["errors"][index]
+        if count > 1:
+            baseline = done["errors"][self._baseline_index] if self.baseline else None
+            row |= scores.of_batches(errors, baseline, count)
+            row |= scores.share("negative_batches", done["estimates"][index, NEGATIVE], count)
+        if any(one.adapts for one in self.estimators.values()):
+            row |= scores.of_intervals(errors, count)
+        if kl == np.inf:
+            row |= scores.share("finite_batches", scores.ErrorSums(*errors).finite, count)
+        return row
+
+
+def _on_batches(estimator: Estimator, draws: Draws) -> Answers:
+    """Do as `estimate` does, on each batch. A user's function gives only a value."""
     if not estimator.adapts:
-        return scores.Answers(estimator.values(whole), np.nan, np.nan)
-    evidence = Evidence.of_draws(whole.log_ratio)
+        return Answers(estimator.values(draws), np.nan, np.nan)
+    sums = Sums.of_draws(draws.log_ratio)
     if estimator.is_bracketed:
-        return scores.Answers.of(intervals.bracketed(evidence))
-    return scores.Answers.of(intervals.named(evidence, Terms.of(whole.log_ratio), estimator))
+        return Answers.of(auto_interval(sums), diagnose_auto(sums, on_policy=True))
+    terms = Terms.of(draws.log_ratio)
+    interval = blend_interval(estimator, terms, sums)
+    return Answers.of(interval, diagnose_t(estimator, terms, sums, interval, on_policy=True))
 
 
 def _combined(states: list[State]) -> State:
@@ -207,11 +306,10 @@ def _spelled_out(outcomes: Draws, counts: Floats, rng: np.random.Generator) -> D
     return outcomes.map(lambda values: values[index])
 
 
-def _joined(pieces: list[Draws]) -> Draws:
+def _joined(pieces: Sequence[Draws]) -> Draws:
+    log_ratio = np.hstack([piece.log_ratio for piece in pieces])
     logprobs = [piece.logprobs for piece in pieces if piece.logprobs]
-    return Draws(
-        np.hstack([piece.log_ratio for piece in pieces]),
-        (np.hstack([q for q, _ in logprobs]), np.hstack([p for _, p in logprobs]))
-        if logprobs
-        else None,
-    )
+    if not logprobs:
+        return Draws(log_ratio)
+    logprob, ref_logprob = map(np.hstack, zip(*logprobs, strict=True))
+    return Draws(log_ratio, (logprob, ref_logprob))

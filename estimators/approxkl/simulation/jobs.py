@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -94,10 +94,7 @@ def on_threads(workers: int | None) -> Runner:
 
 
 def complete(job: Job, runner: Runner) -> list[Row]:
-    results = (
-        runner((job, part) for part in range(job.parts)) if job.parts > 1 else iter([job.run(0)])
-    )
-    done = next(results)
-    for following in results:
-        done = job.merge(done, following)
-    return job.rows(done)
+    """Run all the parts, and return the rows. One part is not worth a thread."""
+    if job.parts == 1:
+        return job.rows(job.run(0))
+    return job.rows(reduce(job.merge, runner((job, part) for part in range(job.parts))))

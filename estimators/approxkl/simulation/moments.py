@@ -53,9 +53,8 @@ def _dot(first: Floats, second: Floats) -> Floats:
     if length <= _RUN:
         return np.asarray(np.vecdot(first, second))
     whole = length - length % _RUN
-    total = np.vecdot(*(side[:, :whole].reshape(rows, -1, _RUN) for side in (first, second))).sum(
-        axis=-1
-    )
-    return np.asarray(
-        total + _dot(first[:, whole:], second[:, whole:]) if whole < length else total
-    )
+    runs = (side[:, :whole].reshape(rows, -1, _RUN) for side in (first, second))
+    total = np.vecdot(*runs).sum(axis=-1)
+    if whole < length:
+        total += np.vecdot(first[:, whole:], second[:, whole:])
+    return np.asarray(total)

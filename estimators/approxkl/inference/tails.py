@@ -1,7 +1,9 @@
-"""Whether a sample's standard error means anything. The last axis holds the draws."""
+"""How heavy a sample's tail is, and so whether its standard error means anything.
+
+A Pareto tail of shape k has moments only up to order 1/k. The last axis holds the draws.
+"""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -12,27 +14,24 @@ NO_SKEWNESS = 1 / 3  # nor, from here, the third moment that makes a mean near n
 _ROUNDING = 1e-9  # the relative difference within which two values are one
 
 
-def pareto_k(values: Floats) -> Floats:
-    """Estimate the shape k of the right tail: moments exist up to order 1/k.
+@np.errstate(all="ignore")
+def pareto_k(values: Floats, *, overwrite_input: bool = False) -> Floats:
+    """Estimate the shape k of the right tail.
 
     This is the diagnostic of Vehtari et al. (JMLR 2024), by Zhang and Stephens's (2009) fit.
     It is NaN where the tail is too short, or too tied, to fit.
     """
-    return _pareto_k_in_place(values.copy())
-
-
-@np.errstate(all="ignore")
-def _pareto_k_in_place(values: Floats) -> Floats:
     size = values.shape[-1]
     length = int(3 * math.sqrt(size)) if size > 225 else size // 5
     if length < 5:
         return np.full(values.shape[:-1], math.nan)
+    if not overwrite_input:
+        values = values.copy()
     values.partition(-length - 1, axis=-1)
     tail = np.sort(values[..., -length - 1 :], axis=-1)
-    is_tied = np.diff(tail, axis=-1) <= _ROUNDING * np.abs(
-        tail[..., -1:]
-    )  # or apart only by rounding
-    excess = np.where(is_tied, 0, np.diff(tail, axis=-1)).cumsum(axis=-1)
+    steps = np.diff(tail, axis=-1)
+    is_tied = steps <= _ROUNDING * np.abs(tail[..., -1:])  # or apart only by rounding
+    excess = np.where(is_tied, 0, steps).cumsum(axis=-1)
     points = 30 + int(math.sqrt(length))
     spread = 1 - np.sqrt(points / (np.arange(points) + 0.5))
     quartile = excess[..., int(length / 4 + 0.5) - 1, None]
@@ -69,29 +68,10 @@ def hill_bound(values: Floats, length: int, floor: float) -> Floats:
 
 
 @np.errstate(all="ignore")
-def carriers(values: Floats) -> Floats:
-    """Return the effective number of draws that the variance rests on, or 0 if none differ."""
+def variance_ess(values: Floats) -> Floats:
+    """Return the effective sample size of the variance, or 0 if no two values differ."""
     square = values - values.mean(axis=-1, keepdims=True)
     square *= square
     square /= square.max(axis=-1, keepdims=True)
     effective = square.sum(axis=-1) ** 2 / np.einsum("...i,...i", square, square)
     return np.where((np.ptp(values, axis=-1) > 0) & np.isfinite(effective), effective, 0.0)
-
-
-@dataclass(frozen=True)
-class Tail:
-    shape: Floats
-    carriers: Floats
-
-    @classmethod
-    @np.errstate(all="ignore")
-    def of(cls, values: Floats) -> "Tail":
-        carried_by = carriers(values)
-        distance = values - np.median(values, axis=-1, keepdims=True)
-        return cls(_pareto_k_in_place(np.abs(distance, out=distance)), carried_by)
-
-    @property
-    def is_heavy(self) -> Floats:
-        # A tail without a variance always leaves few carriers, which rules out most false alarms
-        # from a noisy k̂. Very few are enough alone, since one rare outcome has no shape to fit.
-        return np.asarray(((self.shape > NO_VARIANCE) & (self.carriers < 15)) | (self.carriers < 4))
