@@ -280,7 +280,7 @@ def test_files_as_common_tools_save_them(tmp_path, name):
 
 @pytest.mark.parametrize("odd_line", ["", "\n", CSV.splitlines(True)[0]])
 def test_both_csv_parsers_read_each_row_once(tmp_path, monkeypatch, odd_line):
-    monkeypatch.setattr(delimited, "_CHUNK", 50)
+    monkeypatch.setattr(delimited, "_BLOCK", 50)
     rows = CSV.splitlines(True)
     (tmp_path / "a.csv").write_text("".join([*rows[:130], odd_line, *rows[130:]]))
     assert_holds(akl.read_rollouts(tmp_path / "a.csv"))
@@ -447,7 +447,7 @@ def test_shards_of_different_types_are_joined_without_loss(cli):
 def test_progress_counts_each_byte_once(tmp_path, monkeypatch):
     from approxkl.io.reading import Choices, read_whole
 
-    monkeypatch.setattr(delimited, "_CHUNK", 5000)
+    monkeypatch.setattr(delimited, "_BLOCK", 5000)
     table = pd.DataFrame(-np.random.default_rng(0).random((50_000, 2)))
     table.to_csv(path := tmp_path / "a.csv", header=["logprob", "ref_logprob"])
     read_whole(path, Choices(advance=(steps := []).append))

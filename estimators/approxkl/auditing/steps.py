@@ -1,18 +1,29 @@
-"""Finding a run's steps in several files, a folder, or a file with a step column."""
+"""Finding a run's steps in several files, a folder, or a file with a step column.
+
+A run may be far larger than memory, so it is read and audited a step at a time. Files are pooled
+only if their names say that they are shards of one step: to pool two seeds or two settings would
+give a confident number that is true of neither.
+"""
 
 import os
+import pickle
 import re
+import tempfile
 from collections import defaultdict
-from collections.abc import Callable
-from itertools import count, pairwise
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, count, pairwise
 from pathlib import Path
+from typing import IO
+
+import numpy as np
 
 from approxkl._core.text import listed, writable
 from approxkl.auditing.result import Audit
 from approxkl.auditing.run import Run
-from approxkl.io.fields import NoRollouts
+from approxkl.io.columns import Table, joined
+from approxkl.io.fields import Fields, NoRollouts
 from approxkl.io.formats import FORMATS, format_of
-from approxkl.io.reading import Choices, read_steps
+from approxkl.io.reading import Choices, assemble, read_tables
 from approxkl.io.rollouts import Rollouts
 
 _STEP = re.compile(r"(?:step|(?<![a-z])iter(?:ation)?|checkpoint)[-_= ]?(\d+)", re.IGNORECASE)
@@ -21,24 +32,108 @@ _SHARD = re.compile(
 )
 
 
+def audit_run(paths: list[Path], choices: Choices, audit: Callable[[Rollouts], Audit]) -> Run:
+    files, others = files_in(paths)
+    passed = dict.fromkeys(map(str, others), "it is hidden, or in no format that is read")
+    cause: object = f"the formats are {', '.join(FORMATS)}"
+
+    def pass_over(file: Path, error: NoRollouts) -> None:
+        nonlocal cause
+        if file in paths:  # it was asked for by name
+            raise error
+        passed[str(file)], cause = "it does not hold both sides' log-probs", error
+
+    audits: list[tuple[str | float, Audit]] = []
+    pools, masked = [], None
+    for name, step, shards in _read_steps(files, choices, pass_over):
+        rollouts = assemble(shards, choices.group_size, step)
+        if rollouts.mask.any():
+            audits.append((name if step is None else step, audit(rollouts)))
+            if len(shards) > 1:
+                pools.append(f"the files of a step are pooled, such as {rollouts.origin.path}")
+        else:
+            passed[rollouts.origin.path], masked = "every token in it is masked", rollouts
+        del rollouts  # before the next step is read
+    if not audits:
+        if masked is not None:
+            audit(masked)  # which raises, and says why
+        raise ValueError(f"{paths[0]}: the folder holds no rollout files ({cause})")
+    steps, notes = _in_order(audits)
+    read = sum(str(file) not in passed for file in files)
+    reasons = {writable(path): reason for path, reason in passed.items()}
+    return Run(tuple(steps), read, reasons, (*notes, *pools[:1]))
+
+
 def files_in(paths: list[Path]) -> tuple[list[Path], list[Path]]:
     """Return the files to read, and the others that the folders hold."""
-    files, others = list[Path](), list[Path]()
+    files, others = [], []
     for path in paths:
         if not path.is_dir():
             files.append(path)
             continue
         for file in sorted(file for file in path.rglob("*") if not file.is_dir()):
             is_hidden = any(part.startswith(".") for part in file.relative_to(path).parts)
-            is_known = format_of(file) in FORMATS.keys() - {".txt"}
-            (files if is_known and not is_hidden else others).append(file)
+            if format_of(file) in FORMATS.keys() - {".txt"} and not is_hidden:
+                files.append(file)
+            else:
+                others.append(file)
     return list(dict.fromkeys(files)), others
 
 
-def by_step(files: list[Path]) -> dict[str, list[Path]]:
+def _read_steps(
+    files: list[Path], choices: Choices, pass_over: Callable[[Path, NoRollouts], None]
+) -> Iterator[tuple[str, float | None, list[Table]]]:
+    """Yield the name that some shards share, the step that they name inside, and their tables."""
+    # The rows of a step may be anywhere in a file and in its shards. So those of a file with a step
+    # column wait on disk, in a file that has no name and that only this process writes.
+    with tempfile.TemporaryFile() as spool:
+        waiting: dict[tuple[float, str], list[tuple[Fields, list[int]]]] = defaultdict(list)
+        for name, paths in _shards(files).items():
+            shards = []
+            for path in paths:
+                try:
+                    tables = read_tables(path, choices)
+                    first = next(tables)
+                    if "step" in first:
+                        for step, offsets in _spool(spool, first, tables).items():
+                            waiting[step, name].append((first.fields, offsets))
+                    else:
+                        shards.append(joined(chain([first], tables)))
+                    del first
+                except NoRollouts as error:
+                    pass_over(path, error)
+            if shards:
+                yield name, None, shards
+        for step, name in sorted(waiting):
+            yield name, step, [joined(_unspool(spool, *one)) for one in waiting[step, name]]
+
+
+def _spool(spool: IO[bytes], first: Table, rest: Iterable[Table]) -> dict[float, list[int]]:
+    """Write a file's rows a step apart, and return where each step's pieces are."""
+    offsets, name = defaultdict(list), first.name("step")
+    for table in chain([first], rest):
+        if "step" not in table or not np.isfinite(table["step"].values).all():
+            with table.fields.in_errors():
+                raise ValueError(f"{name} must be one number in every row")
+        for step in np.unique(table["step"].values).tolist():
+            offsets[int(step) if step == int(step) else step].append(spool.tell())
+            pickle.dump(table.take(table["step"].values == step), spool)
+    first.clear()
+    return offsets
+
+
+def _unspool(spool: IO[bytes], fields: Fields, offsets: list[int]) -> Iterator[Table]:
+    fields = fields.copy()  # so that each step has notes of its own
+    for offset in offsets:
+        spool.seek(offset)
+        columns = pickle.load(spool)
+        yield Table(fields, {role: columns[role] for role in columns if role in fields.used})
+
+
+def _shards(files: list[Path]) -> dict[str, list[Path]]:
     """Put the shards of one step under one name, and give every other file its own."""
     alike = defaultdict(list)
-    for file in sorted(files, key=lambda file: (_numbers_in(file), file)):
+    for file in sorted(files, key=lambda file: (_numbers_in(str(file)), file)):
         alike[_SHARD.sub(r"\1*", str(file))].append(file)
     named = {}
     for name, some in alike.items():
@@ -56,8 +151,26 @@ def _count_up(files: list[Path]) -> bool:
     return all(0 in one or max(one) - min(one) < len(one) for one in distinct)
 
 
-def _numbers_in(name: object) -> list[int]:
-    return list(map(int, re.findall(r"\d+", str(name))))
+def _in_order(
+    audits: list[tuple[str | float, Audit]],
+) -> tuple[list[tuple[float, Audit]], list[str]]:
+    """Turn each path into a step, and say what the rows of a table would not show."""
+    sources, notes = {path: one.source for path, one in audits if isinstance(path, str)}, []
+    numbers, guessed = _steps_of(list(sources)) if sources else ({}, [])
+    if guessed and len(audits) > 1:
+        shown = listed([f"{sources[path]} as step {numbers[path]}" for path in guessed], 4)
+        notes.append(f"for want of a step in its path, the table shows {shown}")
+    steps = [(numbers[step] if isinstance(step, str) else step, one) for step, one in audits]
+    steps.sort(key=lambda one: one[0])
+    for (step, one), (following, other) in pairwise(steps):
+        if step == following:
+            notes.append(
+                f"step {step} has a row for {one.source} and another for {other.source}, since "
+                "they are not named as shards, such as rank0 and rank1: audit them apart to see "
+                "each as a run"
+            )
+            break
+    return steps, notes
 
 
 def _steps_of(names: list[str]) -> tuple[dict[str, int], list[str]]:
@@ -66,15 +179,20 @@ def _steps_of(names: list[str]) -> tuple[dict[str, int], list[str]]:
     # A folder above the one that holds them all says nothing of these files, as in step3_rlhf/.
     above = Path(os.path.commonpath([path.parent for path in paths])).parent
     own = {name: str(path.relative_to(above)) for name, path in zip(names, paths, strict=True)}
-    said = {name: list(map(int, found)) for name in names if (found := _STEP.findall(own[name]))}
+    said = {n: list(map(int, _STEP.findall(own[n]))) for n in names if _STEP.search(own[n])}
     if not said:
         varying = _varying([_numbers_in(_SHARD.sub("", own[name])) for name in names])
         if len(varying) == 1 and len(set(varying[0])) == len(names):
             return dict(zip(names, varying[0], strict=True)), names
-    lasts = tuple(numbers[-1] for numbers in said.values())
-    steps = dict(zip(said, [lasts, *_varying(list(said.values()))][-1], strict=True))
+    steps = {name: numbers[-1] for name, numbers in said.items()}
+    if varying := _varying(list(said.values())):  # as in step_5_iter_0 and step_6_iter_0
+        steps = dict(zip(said, varying[-1], strict=True))
     others = [name for name in names if name not in steps]
     return steps | dict(zip(others, count(max(steps.values(), default=-1) + 1))), others
+
+
+def _numbers_in(text: str) -> list[int]:
+    return list(map(int, re.findall(r"\d+", text)))
 
 
 def _varying(numbers: list[list[int]]) -> list[tuple[int, ...]]:
@@ -82,55 +200,3 @@ def _varying(numbers: list[list[int]]) -> list[tuple[int, ...]]:
     if len(set(map(len, numbers))) > 1:
         return []
     return [column for column in zip(*numbers, strict=True) if len(set(column)) > 1]
-
-
-def audit_run(paths: list[Path], choices: Choices, check: Callable[[Rollouts], Audit]) -> Run:
-    files, others = files_in(paths)
-    passed = dict.fromkeys(map(str, others), "it is hidden, or in no format that is read")
-
-    def pass_over(file: Path, error: NoRollouts) -> None:
-        if file in paths:  # it was asked for by name
-            raise error
-        passed[str(file)], causes[:] = "it does not hold both sides' log-probs", [error]
-
-    audits: list[tuple[str | float, Audit]] = []
-    causes: list[NoRollouts] = []
-    pools: list[str] = []
-    masked: list[Rollouts] = []  # the last step in which no token counts
-    for step, rollouts in read_steps(by_step(files).items(), choices, pass_over):
-        if rollouts.mask.any():
-            audits.append((step, check(rollouts)))
-            if rollouts.origin.files > 1:
-                pools.append(f"the files of a step are pooled, such as {rollouts.origin.path}")
-        else:
-            passed[rollouts.origin.path], masked = "every token in it is masked", [rollouts]
-        del rollouts  # before the next step is read
-    if masked and not audits:
-        check(masked[0])  # which raises, and says why
-    if not audits:
-        cause = causes[0] if causes else f"the formats are {', '.join(FORMATS)}"
-        raise ValueError(f"{paths[0]}: the folder holds no rollout files ({cause})")
-    steps, notes = _in_order(audits)
-    read = sum(str(file) not in passed for file in files)
-    passed = {writable(path): cause for path, cause in passed.items()}
-    return Run(tuple(steps), read, passed, (*notes, *pools[:1]))
-
-
-def _in_order(
-    audits: list[tuple[str | float, Audit]],
-) -> tuple[list[tuple[float, Audit]], list[str]]:
-    """Give each audit its step, and say what the rows of a table would not show."""
-    sources, notes = {step: one.source for step, one in audits if isinstance(step, str)}, []
-    numbers, unnamed = _steps_of(list(sources)) if sources else ({}, [])
-    if unnamed and len(audits) > 1:
-        shown = listed([f"{sources[name]} as step {numbers[name]}" for name in unnamed], 4)
-        notes.append(f"for want of a step in its path, the table shows {shown}")
-    steps = [(numbers[step] if isinstance(step, str) else step, one) for step, one in audits]
-    steps.sort(key=lambda one: one[0])
-    notes += [
-        f"step {step} has a row for {one.source} and another for {other.source}, since they are "
-        "not named as shards, such as rank0 and rank1: audit them apart to see each as a run"
-        for (step, one), (following, other) in pairwise(steps)
-        if step == following
-    ][:1]
-    return steps, notes

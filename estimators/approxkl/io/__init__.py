@@ -1,1 +1,8 @@
-"""Reading and recording real log-probs."""
+"""Reading and recording real log-probs.
+
+    file → blocks of rows → one table → a row for each sequence → Rollouts
+
+`formats` and `delimited` read a file into the tables of `columns`, and `fields` says which of its
+fields plays which role. `sequences` lines the columns up. `reading` takes these steps in turn, and
+ends in the arrays of `rollouts`. `recording` writes such a file from two models.
+"""

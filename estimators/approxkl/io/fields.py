@@ -1,12 +1,19 @@
-"""Which of a file's fields plays which role."""
+"""Which of a file's fields plays which role.
+
+Every trainer has its own names for the same few arrays. A *role* is what an array is for, such as
+the policy's log-probs or the mask, and a *field* is its name in the file. Past this module, columns
+go by their roles. The two sides and the mask decide the answer, so a fault in them is an error. A
+fault in any other field only sets it aside, with a note, unless the user asked for that field.
+"""
 
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Literal
 
-from approxkl._core.text import listed
+from approxkl._core.text import listed, writable
 
 # In order of preference: ours, then the frameworks'. Where a trainer keeps both, the policy as it
 # was at sampling comes before the updated one, because the draws are its own.
@@ -41,7 +48,7 @@ NAMES = {
 MASKS = ("mask", "mask 2", "mask 3")  # which are multiplied
 TOKENS = ("tokens", "text")
 LABELS = ("group", "sequence", *TOKENS)  # the roles that need not hold numbers
-_FLAGS = ("policy", "reference", "mask", "group")
+_HAVE_FLAGS = ("policy", "reference", "mask", "group")
 _OF_THE_REFERENCE = {"ref", "reference", "teacher", "base"}  # as in `teacher.logprob`
 
 
@@ -51,23 +58,28 @@ class NoRollouts(ValueError):
 
 @dataclass
 class Fields:
-    """The user's overrides; and, once a reader has called `pick`, what it found and used."""
+    """What the user asked of one file, and what reading it has shown so far."""
 
-    wanted: Mapping[str, str]
-    only: Literal["policy", "reference", None] = None  # the side to read, as the "policy"
+    path: str = ""
+    wanted: Mapping[str, str] = field(default_factory=dict)  # the user's field, by role
+    only: Literal["policy", "reference", None] = None  # the one side to read, as the "policy"
     found: list[str] = field(default_factory=list)
-    used: dict[str, str] = field(default_factory=dict)
+    used: dict[str, str] = field(default_factory=dict)  # by role
     notes: list[str] = field(default_factory=list)
     has_reference: bool = True  # or else two states of the policy stand in for the two sides
 
-    def recognised(self, names: Iterable[str], roles: Iterable[str] = NAMES) -> int:
+    def copy(self) -> "Fields":
+        return replace(self, used=dict(self.used), notes=list(self.notes))
+
+    def count_roles(self, names: Iterable[str], roles: Iterable[str] = NAMES) -> int:
         """Count the roles that these names could fill, which tells a header from a title."""
         names = [name for name in names if any(map(str.isalpha, name))]  # not a row of numbers
-        return sum(bool(self._ranked(role, names)) for role in roles)
+        return sum(bool(self._ranks(role, names)) for role in roles)
 
     def pick(self, names: Iterable[str]) -> dict[str, str]:
+        """Choose a field for each role, from all that the file has."""
         self.found = list(names)
-        if not self.recognised(self.found, ("policy", "reference")):
+        if not self.count_roles(self.found, ("policy", "reference")):
             raise NoRollouts(self._lack("policy"))
         for role in sorted(NAMES, key=lambda role: role not in self.wanted):
             if self._is_sought(role):
@@ -77,20 +89,30 @@ class Fields:
         if "reference" not in self.used and not self.only:
             self._do_without_reference()
         if {"approxkl_format", "prompts", "exact_kl"} <= {*self.found}:
-            # The first recordings have no flag. Their format's version, 1, serves as a true one.
+            # A recording may lack the flag. Its format's version, 1, then serves as a true one.
             self.used.setdefault("on_policy", "approxkl_format")
         self.used = {role: self.used[role] for role in NAMES if role in self.used}
         self._note_masks()
         return self.used
 
-    def is_optional(self, role: str) -> bool:
-        return role not in ("policy", "reference", "format", "mask", *self.wanted)
-
     def set_aside(self, role: str, cause: object) -> None:
         """Go on without an optional field, or else raise the cause."""
-        if not self.is_optional(role):
+        if role in ("policy", "reference", "format", "mask", *self.wanted):
             raise ValueError(str(cause)) from None
-        self.notes.append(not_used(self.used.pop(role, f"the {role}"), cause))
+        self.note_unused(self.used.pop(role, f"the {role}"), cause)
+
+    def note_unused(self, name: str, cause: object) -> None:
+        cause = re.sub(f"^{re.escape(name)} (?!at )", "it ", str(cause))
+        self.notes.append(f"{name} is not used: {cause}")
+
+    @contextmanager
+    def in_errors(self) -> Iterator[None]:
+        """Add the file's name and its fields to any refusal."""
+        try:
+            yield
+        except ValueError as error:
+            kind = NoRollouts if isinstance(error, NoRollouts) else ValueError
+            raise kind(refusal(self.path, error, self.found)) from None
 
     def _is_sought(self, role: str) -> bool:
         if role == "updated":
@@ -100,24 +122,56 @@ class Fields:
         return role != "reference" or not self.only
 
     def _fill(self, role: str) -> None:
-        ranked = self._ranked(role, [n for n in self.found if n not in self.used.values()])
-        if not ranked:
+        ranks = self._ranks(role, [name for name in self.found if name not in self.used.values()])
+        if not ranks:
             if role in self.wanted:
                 raise ValueError(self._lack(role))
             return
-        best = [name for rank, name in ranked if rank == ranked[0][0]]
+        best = [name for rank, name in ranks if rank == ranks[0][0]]
         if len(best) > 1:
-            cure = f", or choose with --{role}" if role in _FLAGS else ""
+            cure = f", or choose with --{role}" if role in _HAVE_FLAGS else ""
             cause = f"{' and '.join(map(repr, best))} could each be the {role}: rename one{cure}"
             if role in ("sequence", "position", "step"):  # rows would be gathered wrongly
                 raise ValueError(cause)
             return self.set_aside(role, cause)
         self.used[role] = best[0]
-        if role in _FLAGS and (others := sorted(name for _, name in ranked[1:])):
-            flag = "reference" if (role, self.only) == ("policy", "reference") else role
-            self.notes.append(
-                f"the {flag} is {best[0]}, not {' or '.join(others)}; --{flag} changes that"
-            )
+        if role in _HAVE_FLAGS and len(ranks) > 1:
+            side, others = self._meaning(role), " or ".join(sorted(name for _, name in ranks[1:]))
+            self.notes.append(f"the {side} is {best[0]}, not {others}; --{side} changes that")
+
+    def _meaning(self, role: str) -> str:
+        """In a file of the reference alone, its log-probs are read as the "policy"."""
+        return "reference" if role == "policy" and self.only == "reference" else role
+
+    def _ranks(self, role: str, names: Iterable[str]) -> list[tuple[tuple[bool, bool, int], str]]:
+        """Rank the names that could fill a role, best first.
+
+        A whole name beats a nested one's last part, and an exact spelling beats a loose one.
+        """
+        meaning, ranks = self._meaning(role), []
+        if role in self.wanted:
+            usual = [self.wanted[role]]
+        elif meaning != role:
+            usual = NAMES["reference"].split() + NAMES["policy"].split()
+        else:
+            usual = NAMES[role].split()
+        for name in names:
+            parents, _, last = name.rpartition(".")
+            usual_last = usual
+            if _OF_THE_REFERENCE & set(re.split(r"[\W_]+", parents.casefold())):
+                if meaning in ("policy", "sampler", "old", "updated"):
+                    usual_last = []
+                elif meaning == "reference" and role not in self.wanted:
+                    usual_last = usual + NAMES["policy"].split()
+            matches = [
+                (is_nested, form != one, place)
+                for is_nested, form, candidates in ((False, name, usual), (True, last, usual_last))
+                for place, one in enumerate(candidates)
+                if _loosely(form) == _loosely(one)
+            ]
+            if matches:
+                ranks.append((min(matches), name))
+        return sorted(ranks)
 
     def _do_without_reference(self) -> None:
         """Most trainers save no reference, but often two states of the policy."""
@@ -135,24 +189,24 @@ class Fields:
 
     def _note_masks(self) -> None:
         mask = self.used.get("mask", "")
-        if _key(mask).endswith("attentionmask"):
+        if _loosely(mask).endswith("attentionmask"):
             self.notes.append(
                 f"{mask} may cover the prompt, whose tokens the policy did not draw: "
                 "if so, save a mask of the completion"
             )
-        said = [name for _, name in self._ranked("mask", self.found)]
+        mentioned = {name for _, name in self._ranks("mask", self.found)} | {*self.used.values()}
         unused = [
             name
             for name in self.found
-            if re.search("masks?$", _key(name)) and "prompt" not in _key(name)
-            if name not in (*said, *self.used.values())
+            if _loosely(name).endswith(("mask", "masks"))
+            if "prompt" not in _loosely(name) and name not in mentioned
         ]
         if unused:
             both = "*".join(filter(None, [*map(self.used.get, MASKS), unused[0]]))
             self.notes.append(f"no use is made of {listed(unused)}; --mask '{both}' would apply it")
 
     def _lack(self, role: str) -> str:
-        flag = "reference" if self.only == "reference" else role.split()[0]
+        flag = self._meaning(role).split()[0]
         if role in self.wanted:
             return f"there is no field {self.wanted[role]!r} for --{flag}"
         elsewhere = " or --reference-file" if role == "reference" else ""
@@ -161,47 +215,24 @@ class Fields:
             f"or save them as {NAMES[flag].split()[0]}"
         )
 
-    def _ranked(self, role: str, names: list[str]) -> list[tuple[tuple[bool, bool, int], str]]:
-        """Prefer a whole name to a nested one's last part, and then the usual spelling."""
-        usual = NAMES[role].split()
-        if role == "policy" and self.only == "reference":
-            role, usual = "reference", NAMES["reference"].split() + usual
-            usual = [self.wanted["policy"]] if "policy" in self.wanted else usual
-        elif role in self.wanted:
-            usual = [self.wanted[role]]
-        ranked = []
-        for name in names:
-            parents, _, last = name.rpartition(".")
-            forms = [(False, name, usual), (True, last, usual)]
-            if _OF_THE_REFERENCE & set(re.split(r"[\W_]+", parents.casefold())):
-                if role in ("policy", "sampler", "old", "updated"):
-                    forms.pop()
-                elif role == "reference" and role not in self.wanted:
-                    forms.append((True, last, usual + NAMES["policy"].split()))
-            ranks = [
-                (is_nested, form != one, place)
-                for is_nested, form, candidates in forms
-                for place, one in enumerate(candidates)
-                if _key(form) == _key(one)
-            ]
-            ranked += [(min(ranks), name)] if ranks else []
-        return sorted(ranked)
-
-
-def not_used(name: str, cause: object) -> str:
-    return f"{name} is not used: {re.sub(f'^{re.escape(name)} (?!at )', 'it ', str(cause))}"
-
 
 def is_named_as(role: str, name: str) -> bool:
-    return bool(Fields({}).recognised([name], [role]))
+    return bool(Fields().count_roles([name], [role]))
 
 
-def drawn_from(names: Iterable[str]) -> str | None:
+def drawn_from(names: Sequence[str]) -> str | None:
     """Return the field that a file's `on_policy` speaks of, whatever the user chose to read."""
-    ranked = (Fields({})._ranked(role, list(names)) for role in ("sampler", "policy"))
-    return next((name for some in ranked for _, name in some), None)
+    ranks = Fields()._ranks("sampler", names) or Fields()._ranks("policy", names)
+    return ranks[0][1] if ranks else None
+
+
+def refusal(path: str, cause: object, found: Sequence[str]) -> str:
+    message = f"{path}: {cause}" if path else str(cause)
+    if found:
+        message += ". Fields found: " + ", ".join(found[:40]) + (", …" if len(found) > 40 else "")
+    return writable(message)
 
 
 @lru_cache(maxsize=4096)
-def _key(name: str) -> str:
+def _loosely(name: str) -> str:
     return "".join(filter(str.isalnum, name.casefold()))

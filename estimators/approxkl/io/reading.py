@@ -1,32 +1,41 @@
-"""Reading rollouts from a file, whole, or from many files a training step at a time."""
+"""From files to `Rollouts`.
+
+`read_tables` reads one file, or two that hold a side each. `assemble` then takes one table, or one
+for each shard of a training step, and pads its columns into arrays.
+"""
 
 import os
-import pickle
-import tempfile
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from itertools import chain
 from pathlib import Path
-from typing import IO, Any
 
 import numpy as np
 
-from approxkl._core.text import writable
-from approxkl.io.assembly import assemble, pooled
-from approxkl.io.columns import Table, joined
-from approxkl.io.fields import MASKS, Fields, NoRollouts
-from approxkl.io.formats import read_tables
-from approxkl.io.pairing import Side, with_reference
-from approxkl.io.rollouts import FORMAT_VERSION, Origin, Rollouts
-from approxkl.io.sequences import in_sequences
+from approxkl._arrays import Floats, as_mask
+from approxkl._core import checks
+from approxkl._core.text import listed, plural, writable
+from approxkl.inference.groups import Labels, numbered
+from approxkl.io.columns import Column, Table, check_size, joined
+from approxkl.io.fields import MASKS, TOKENS, Fields, drawn_from, is_named_as
+from approxkl.io.formats import read_file
+from approxkl.io.rollouts import Origin, Rollouts, is_scored
+from approxkl.io.sequences import arrange_in_sequences, misfit
 
 # Made in this folder by: approxkl record --policy HuggingFaceTB/SmolLM2-135M-Instruct
 #   --reference HuggingFaceTB/SmolLM2-135M --prompts smollm2_prompts.txt --completions 8
 #   --max-tokens 48 --distributions 4 --out smollm2.npz
 EXAMPLE = Path(__file__).with_name("smollm2.npz")
-_MOST_NOTES = 10
+
+_ARGUMENTS = {  # of Rollouts, by role
+    "policy": "logprob",
+    "reference": "ref_logprob",
+    "mask": "mask",
+    "sampler": "sampler_logprob",
+    "exact": "exact_kl",
+    "tokens": "tokens",
+    "text": "text",
+}
+_SAME = "both files must score the same tokens"
 
 
 @dataclass(frozen=True)
@@ -46,13 +55,6 @@ class Choices:
             raise ValueError("give either a group field or a group size, not both")
         if (self.mask or "").count("*") >= len(MASKS):
             raise ValueError(f"at most {len(MASKS)} masks can be multiplied")
-
-    def fields(self) -> Fields:
-        wanted = {"policy": self.policy, "group": self.group}
-        wanted |= {} if self.reference_file else {"reference": self.reference}
-        wanted |= dict(zip(MASKS, (self.mask or "").split("*"), strict=False))
-        only: Any = "policy" if self.reference_file else None
-        return Fields({role: name for role, name in wanted.items() if name}, only)
 
 
 def read_rollouts(
@@ -95,14 +97,6 @@ def read_rollouts(
     return read_whole(Path(path), Choices(policy, reference, mask, group, group_size, second))
 
 
-def read_whole(path: Path, choices: Choices) -> Rollouts:
-    tables, origin_now = _opened(path, choices)
-    table, origin = joined(tables), origin_now()
-    if "step" in table and (steps := np.unique(table["step"].values).size) > 1:
-        origin = origin.noting(f"{steps} steps are pooled; `approxkl audit` keeps them apart")
-    return _assembled([(table, origin)], choices)
-
-
 def example_rollouts() -> Rollouts:
     """Return completions of SmolLM2-135M-Instruct, scored against SmolLM2-135M.
 
@@ -119,114 +113,216 @@ def example_rollouts() -> Rollouts:
     return read_rollouts(EXAMPLE)
 
 
-def read_steps(
-    named: Iterable[tuple[str, list[Path]]],
-    choices: Choices,
-    passed_over: Callable[[Path, NoRollouts], None],
-) -> Iterator[tuple[str | float, Rollouts]]:
-    """Pool the files under each name, and yield it; or, last, each step that they name inside."""
-    # Those steps may come in any order, so they wait on disk, in a file that only we can write.
-    with tempfile.TemporaryFile() as waiting:
-        offsets: dict[tuple[float, str], dict[Path, list[int]]] = defaultdict(dict)
-        origins = {}
-        for name, paths in named:
-            parts = []
-            for path in paths:
-                try:
-                    tables, origin_now = _opened(path, choices)
-                    first = next(tables)
-                except NoRollouts as error:
-                    passed_over(path, error)
-                    continue
-                if "step" in first:
-                    for step, piece in _by_step(chain([first], tables), origin_now()):
-                        offsets[step, name].setdefault(path, []).append(waiting.tell())
-                        pickle.dump(piece, waiting)
-                    origins[path], piece = origin_now(), {}
-                else:
-                    parts.append((joined(chain([first], tables)), origin_now()))
-                del first
-            if parts:
-                yield name, _assembled(parts, choices)
-        for (step, _), files in sorted(offsets.items()):
-            parts = [(joined(_waiting(waiting, at)), origins[path]) for path, at in files.items()]
-            yield step, _assembled(parts, choices, f", step {step}")
+def read_whole(path: Path, choices: Choices) -> Rollouts:
+    table = joined(read_tables(path, choices))
+    steps = np.unique(table["step"].values).size if "step" in table else 1
+    if steps > 1:
+        table.note(f"{steps} steps are pooled; `approxkl audit` keeps them apart")
+    return assemble([table], choices.group_size)
 
 
-def _waiting(file: IO[bytes], offsets: list[int]) -> Iterator[Table]:
-    for offset in offsets:
-        file.seek(offset)
-        yield pickle.load(file)
+def read_tables(path: Path, choices: Choices) -> Iterator[Table]:
+    """Yield a file's rows, a block at a time, with the reference's beside them."""
+    asked = {"policy": choices.policy, "reference": choices.reference, "group": choices.group}
+    asked |= zip(MASKS, (choices.mask or "").split("*"), strict=False)
+    wanted = {role: name for role, name in asked.items() if name}
+    name, other = path.name if path == EXAMPLE else str(path), choices.reference_file
+    if other is None:
+        yield from read_file(path, Fields(name, wanted), choices.advance)
+        return
+    its_wanted = {"policy": wanted.pop("reference")} if "reference" in wanted else {}
+    first = read_file(path, Fields(name, wanted, only="policy"), choices.advance)
+    second = read_file(other, Fields(str(other), its_wanted, only="reference"), choices.advance)
+    yield _with_reference(joined(first), joined(second))
 
 
-def _by_step(tables: Iterable[Table], origin: Origin) -> Iterator[tuple[float, Table]]:
-    for table in tables:
-        if "step" not in table or not np.isfinite(steps := table["step"].values).all():
-            raise origin.error(f"{origin.used['step']} must be one number in every row")
-        for step in np.unique(steps).tolist():
-            is_kept = steps == step
-            piece = {role: column.take(is_kept) for role, column in table.items()}
-            yield int(step) if step == int(step) else step, piece
+def _with_reference(table: Table, other: Table) -> Table:
+    """Add the log-probs of a second file, which were read as its "policy"."""
+    # Tokens that do not line up with the log-probs are about to be set aside.
+    tokens = {r: (table.name(r), table[r], other[r]) for r in TOKENS if r in table and r in other}
+    arrange_in_sequences(table)
+    arrange_in_sequences(other)
+    fields, path = table.fields, other.fields.path
+    name = f"{other.name('policy')} in {path}"
+    with fields.in_errors():
+        if cause := misfit(other["policy"], name, table["policy"], table.name("policy")):
+            raise ValueError(f"{cause}: {_SAME}")
+        if "sequence" in table and "sequence" in other:
+            mine, theirs = table["sequence"].labels().tolist(), other["sequence"].labels().tolist()
+            if mine != theirs and set(mine) == set(theirs):
+                raise ValueError(f"{path} has the sequences in another order: sort both alike")
+        if not _compare_tokens(table, other, tokens):
+            table.note(f"that {path} scores the same tokens is unchecked: save them")
+    if "exact" in table and any(is_named_as("reference", field) for field in fields.found):
+        table.set_aside("exact", "it is against the reference that was saved beside it")
+    table["reference"] = other["policy"]
+    fields.used = {"policy": table.name("policy"), "reference": name} | fields.used
+    for role in (*MASKS, "group"):  # which belong to the tokens, whichever file holds them
+        if role in other and role not in table:
+            table[role], fields.used[role] = other[role], f"{other.name(role)} in {path}"
+    fields.notes += [f"in {path}, {note}" for note in other.fields.notes]
+    return table
 
 
-def _opened(path: Path, choices: Choices) -> tuple[Iterator[Table], Callable[[], Origin]]:
-    """Return a file's tables, and a function that says what reading them has found so far."""
-    if choices.reference_file is None:
-        return _tables(path, choices.fields(), choices)
-    second = Fields({"policy": choices.reference} if choices.reference else {}, "reference")
-    sides = []
-    for file, fields in ((path, choices.fields()), (choices.reference_file, second)):
-        tables, origin_now = _tables(file, fields, choices)
-        table = joined(tables)
-        with _naming(origin_now):
-            sides.append(Side.of(table, origin_now()))
-    with _naming(lambda: sides[0].origin):
-        table, origin = with_reference(*sides)
-    return iter([table]), lambda: origin
+def _compare_tokens(
+    table: Table, other: Table, as_saved: dict[str, tuple[str, Column, Column]]
+) -> bool:
+    """Raise where the files' tokens or masks differ. Return whether tokens were compared."""
+
+    def require_equal(name: str, mine: Column, theirs: Column, counted: Floats | bool) -> None:
+        a, b = mine.values, theirs.values
+        if a.dtype != b.dtype and not {a.dtype.kind, b.dtype.kind} <= set("biuf"):
+            a, b = a.astype(str), b.astype(str)
+        differs = (a != b) & counted
+        if not differs.any():
+            return
+        index = int(differs.argmax())
+        if mine.lengths is not None:
+            row = mine.row_of(index)
+            place = f"in row {row}, at position {index - mine.lengths[:row].sum()}"
+        else:
+            place = f"at position {index}" if table["policy"].lengths is None else f"in row {index}"
+        raise ValueError(
+            f"{name} differs from that of {other.fields.path} in "
+            f"{plural(int(differs.sum()), 'place')}, the first {place}: {_SAME}"
+        )
+
+    counted = table["mask"].values != 0 if "mask" in table else True
+    shared = [role for role in (*TOKENS, *MASKS) if role in table and role in other]
+    for role in shared:
+        require_equal(table.name(role), table[role], other[role], counted)
+    if set(TOKENS) & set(shared):
+        return True
+    # Tokens may cover more than the log-probs do, or less, as when they include the prompt.
+    for role, (name, mine, theirs) in as_saved.items():
+        if role not in table and role not in other and not misfit(theirs, name, mine, name):
+            require_equal(name, mine, theirs, True)
+            return True
+    return False
 
 
-def _tables(
-    path: Path, fields: Fields, choices: Choices
-) -> tuple[Iterator[Table], Callable[[], Origin]]:
-    def origin_now() -> Origin:
-        name, notes = path.name if path == EXAMPLE else str(path), fields.notes[:_MOST_NOTES]
-        used = {role: writable(field) for role, field in fields.used.items()}
-        found = tuple(map(writable, fields.found)), used, tuple(map(writable, notes))
-        return Origin(writable(name), *found, has_reference=fields.has_reference)
-
-    def tables() -> Iterator[Table]:
-        with _naming(origin_now):
-            for table in read_tables(path, fields, choices.advance):
-                if "format" in table and (version := table["format"].values.max()) > FORMAT_VERSION:
-                    raise ValueError(
-                        f"it has format version {version:g}, from a later approxkl: upgrade"
-                    )
-                yield table
-
-    return tables(), origin_now
-
-
-def _assembled(parts: list[tuple[Table, Origin]], choices: Choices, suffix: str = "") -> Rollouts:
-    """Empty `parts`, so that the rows are not held twice."""
-    ready = []
-    while parts:
-        table, origin = parts.pop(0)
-        with _naming(lambda origin=origin: origin):  # type: ignore[misc]
-            ready.append(in_sequences({r: c for r, c in table.items() if r in origin.used}, origin))
-            asked = choices.fields().wanted.keys() & {"group", *MASKS}  # which else are optional
-            if asked - ready[-1][0].keys():
-                raise ValueError(ready[-1][1].notes[-1])
-        table.clear()
-    table, origin = pooled(ready)
-    origin = replace(origin, path=origin.path + suffix, notes=tuple(dict.fromkeys(origin.notes)))
-    with _naming(lambda: origin):
-        return assemble(table, origin, choices.group_size)
+def assemble(shards: list[Table], group_size: int | None, step: float | None = None) -> Rollouts:
+    """Pool the tables of one step. They are emptied, so that no rows are held twice."""
+    for shard in shards:
+        arrange_in_sequences(shard)
+    table = _pooled(shards) if len(shards) > 1 else shards[0]
+    if step is not None:
+        table.fields.path += f", step {step}"
+    with table.fields.in_errors():
+        lengths = table["policy"].lengths
+        if lengths is not None:
+            check_size("padded to its longest sequence, it", lengths.size * int(lengths.max()))
+        elif "group" not in table:
+            table.note("no field says which sequence a token is in, so each is taken as a draw")
+        groups, on_policy = _groups(table, group_size), _is_on_policy(table)
+        origin = _origin(table)
+        arrays = {name: table.pop(r).padded() for r, name in _ARGUMENTS.items() if r in table}
+        rollouts = Rollouts(**arrays, groups=groups, on_policy=on_policy, origin=origin)
+        for role in table.keys() & MASKS:  # afterwards, so that padding is found if no mask has it
+            rollouts.mask[~as_mask(table[role].padded(), like=rollouts.logprob)] = False
+    table.clear()
+    is_gap = not origin.has_reference and is_named_as("sampler", origin.used["policy"])
+    return _without_unscored(rollouts) if is_gap else rollouts
 
 
-@contextmanager
-def _naming(origin_now: Callable[[], Origin]) -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        kind = NoRollouts if isinstance(error, NoRollouts) else ValueError
-        raise kind(*origin_now().error(error).args) from None
+def _pooled(shards: list[Table]) -> Table:
+    """Join the files of one step, from its ranks or its micro-batches."""
+    files = [shard.fields for shard in shards]
+    whole = files[0].copy()
+    whole.path = listed([file.path for file in files], 4)
+    whole.found = list(dict.fromkeys(name for file in files for name in file.found))
+    whole.notes = [note for file in files for note in file.notes]
+    for role in dict.fromkeys(role for file in files for role in file.used):
+        names = [file.used.get(role) for file in files]
+        unlike = [file.path for file in files if file.used.get(role) != names[0]]
+        if unlike and role in ("policy", "reference", *MASKS):
+            raise ValueError(
+                f"{files[0].path} and {unlike[0]} are of one step, but differ in their field "
+                f"for the {role.split()[0]}: audit them apart"
+            )
+        if None in names:
+            whole.used.pop(role, None)
+            whole.note_unused(next(filter(None, names)), "some of a step's files lack it")
+    for shard in shards:
+        if shard["policy"].lengths is not None:  # so that a finding leads to its file
+            own = shard.get("sequence", Column(np.arange(len(shard["policy"])))).labels()
+            name = Path(shard.fields.path).name
+            shard["sequence"] = Column(np.array([f"{one} of {name}" for one in own], object))
+    table = Table(whole, joined(shards))
+    for shard in shards:
+        shard.clear()
+    return table
+
+
+def _groups(table: Table, size: int | None) -> Floats | None:
+    saved = _prompts(table["group"]) if "group" in table else None
+    if size is None:
+        return saved
+    rows = len(table["policy"])
+    if rows % checks.count("--group-size", size):
+        raise ValueError(f"{rows:,} rows do not divide into groups of {size}")
+    groups = np.arange(rows) // size
+    if saved is None:
+        return groups
+    # Pooling the saved groups is safe, but splitting one makes the error bars too small.
+    pairs = set(zip(groups.tolist(), saved.tolist(), strict=True))
+    if len(pairs) == len(set(saved.tolist())):
+        return groups
+    name = table.name("group")
+    said = (
+        f"--group-size {size} disagrees with {name}, as when it is too small or rows are shuffled"
+    )
+    if "prompt_ids" in name:  # which can mean nothing else
+        table.note(f"{said}, so {name} is used instead")
+        return saved
+    table.note(f"{said}: if those are the prompts, the error bars are too small")
+    return groups
+
+
+def _prompts(column: Column) -> Floats:
+    """Label the prompts. If they are ids, each batch may have padded them to a width of its own."""
+    lengths = column.lengths
+    if lengths is None or not lengths.all() or np.ptp(lengths) == 0:
+        return column.labels()
+    if set(map(type, column.values.tolist())) != {int}:
+        return column.labels()
+    arrays = [column.take(lengths == width).padded().astype(int) for width in np.unique(lengths)]
+    numbers = np.empty(len(column), int)
+    numbers[lengths.argsort(kind="stable")] = numbered([Labels.of(ids, len(ids)) for ids in arrays])
+    return numbers
+
+
+def _is_on_policy(table: Table) -> bool:
+    if "on_policy" not in table or not table["on_policy"].values.all():
+        return False
+    return table.fields.used.get("sampler", table.name("policy")) == drawn_from(table.fields.found)
+
+
+def _origin(table: Table) -> Origin:
+    fields, unlisted = table.fields, (*MASKS[1:], "on_policy", "format")
+    used = {role: name for role, name in fields.used.items() if role not in unlisted}
+    if masks := [table.name(role) for role in MASKS if role in table]:
+        used["mask"] = " × ".join(masks)
+    return Origin(
+        path=writable(fields.path),
+        found=tuple(fields.found),
+        used={role: writable(name) for role, name in used.items()},
+        notes=tuple(map(writable, dict.fromkeys(fields.notes))),
+        lengths=table["policy"].lengths,
+        sequences=table["sequence"].labels() if "sequence" in table else None,
+        positions=table["position"].padded() if "position" in table else None,
+        stored_as={role: column.stored_as for role, column in table.items()},
+        states={role: table[role].padded() for role in ("old", "updated") if role in table},
+        has_reference=fields.has_reference,
+    )
+
+
+def _without_unscored(rollouts: Rollouts) -> Rollouts:
+    """Where the sampler stands in for q, a token that it could not score has no gap."""
+    is_unscored = rollouts.mask & ~is_scored(rollouts.logprob)
+    if not is_unscored.any():
+        return rollouts
+    tokens = plural(int(is_unscored.sum()), "counted token")
+    note = f"the sampler has no log-prob for {tokens}: they are left out"
+    origin = replace(rollouts.origin, notes=(*rollouts.origin.notes, note))
+    return replace(rollouts, mask=rollouts.mask & ~is_unscored, origin=origin)

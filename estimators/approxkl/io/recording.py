@@ -1,4 +1,9 @@
-"""Sampling from one Hugging Face causal model, and scoring with it and with another."""
+"""Sampling from one Hugging Face causal model, and scoring with it and with another.
+
+An estimate is right only if the tokens are draws of the very softmax that scores them. So they are
+drawn here, a position at a time, and not by `generate`, which applies a model's own top-p and
+temperature. Both whole distributions are then at hand, so the exact KL is saved too.
+"""
 
 import inspect
 import os
@@ -68,13 +73,14 @@ def read_prompts(path: Path) -> list[str]:
 def record(
     prompts: list[str], settings: Recording, advance: Callable[[], object] = lambda: None
 ) -> dict[str, Floats]:
-    for name, least in (("completions", 1), ("max_tokens", 1), ("distributions", 0), ("seed", 0)):
-        checks.count(f"--{name.replace('_', '-')}", getattr(settings, name), least=least)
-    checks.number("--temperature", settings.temperature, above=0)
+    checks.count("--completions", settings.completions)
+    checks.count("--max-tokens", settings.max_tokens)
     checks.count("--distributions", settings.distributions, least=0, most=len(prompts))
+    checks.count("--seed", settings.seed, least=0)
+    checks.number("--temperature", settings.temperature, above=0)
     check_size("the recording", len(prompts) * settings.completions * settings.max_tokens)
     torch = extras.require("torch", extra="lm", purpose="recording")
-    tokenizer, scorers = _load(settings, torch)
+    tokenizer, scorers = _load(settings, torch.float32)
     models = [scorer.model for scorer in scorers]
     encoded = [_encode(tokenizer, prompt, settings, models) for prompt in prompts]
     stops = {tokenizer.eos_token_id, *np.ravel(models[0].generation_config.eos_token_id).tolist()}
@@ -85,7 +91,8 @@ def record(
             arrays, logprobs = _complete(ids, scorers, stops - {None}, settings, rng)
             _check_without_cache(ids, scorers, arrays)
         groups.append(arrays | {"group": np.full(settings.completions, index)})
-        whole += [logprobs] if index < settings.distributions else []
+        if index < settings.distributions:
+            whole.append(logprobs)
         advance()
     saved = {name: np.concatenate([group[name] for group in groups]) for name in groups[0]}
     distinct, inverse = np.unique(saved["tokens"], return_inverse=True)
@@ -98,15 +105,16 @@ def record(
 
 def save(arrays: dict[str, Any], path: Path) -> None:
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".approxkl-") as folder:
-        np.savez_compressed(Path(folder, "new.npz"), **arrays, approxkl_format=FORMAT_VERSION)
+        new = Path(folder, "new.npz")
+        np.savez_compressed(new, **arrays, approxkl_format=FORMAT_VERSION)
         if os.path.lexists(path):  # it was free when the work began
             aside = path.with_stem(f"{path.stem}{Path(folder).name}")
-            os.replace(Path(folder, "new.npz"), aside)
+            os.replace(new, aside)
             raise ValueError(f"{path} has appeared meanwhile, so this was saved as {aside}")
-        os.replace(Path(folder, "new.npz"), path)
+        os.replace(new, path)
 
 
-def _load(settings: Recording, torch: Any) -> tuple[Any, list[_Scorer]]:
+def _load(settings: Recording, dtype: Any) -> tuple[Any, list[_Scorer]]:
     transformers = extras.require("transformers", extra="lm", purpose="recording")
 
     def load(kind: Any, name: str, **options: Any) -> Any:
@@ -127,7 +135,7 @@ def _load(settings: Recording, torch: Any) -> tuple[Any, list[_Scorer]]:
             f"{names[0]} and {names[1]} have different vocabularies (of {sizes[0]:,} and "
             f"{sizes[1]:,} tokens), so no KL joins them: choose models that share a tokenizer"
         )
-    models = [load(transformers.AutoModelForCausalLM, n, dtype=torch.float32) for n in names]
+    models = [load(transformers.AutoModelForCausalLM, name, dtype=dtype) for name in names]
     try:
         return tokenizers[0], [
             _Scorer(name, model.to(settings.device).eval(), min(sizes), settings)
@@ -161,7 +169,7 @@ def _complete(
     settings: Recording,
     rng: np.random.Generator,
 ) -> tuple[dict[str, Floats], Floats]:
-    """Draw one prompt's completions. `generate` is avoided: it applies the model's defaults."""
+    """Draw one prompt's completions. Also return both distributions at one position."""
     shape = settings.completions, settings.max_tokens
     arrays = {name: np.zeros(shape, np.float32) for name in ("logprob", "ref_logprob", "exact_kl")}
     arrays |= {"tokens": np.zeros(shape, np.int32), "mask": np.zeros(shape, bool)}
@@ -176,7 +184,7 @@ def _complete(
         ]
         caches = [_cache_of(output) for _, output in outputs]
         both = np.array([logprobs[:, 0] for logprobs, _ in outputs])
-        tokens = (both[0] + rng.gumbel(size=both[0].shape)).argmax(axis=-1)
+        tokens = (both[0] + rng.gumbel(size=both[0].shape)).argmax(axis=-1)  # a draw from q
         # Keep the first completion's distributions at one position, each as likely as another.
         if alive[0] and rng.integers(position + 1) == 0:
             kept = both[:, 0]
@@ -199,7 +207,8 @@ def _check_without_cache(ids: list[int], scorers: list[_Scorer], arrays: dict[st
         again = score(whole, 0, tokens.size, use_cache=False)[0][0, places, tokens]
         recorded = arrays[field][row, places]
         gap = np.subtract(again, recorded, where=again != recorded, out=np.zeros(tokens.size))
-        if not (error := np.abs(gap).mean()) * score.settings.temperature <= _CACHE_ERROR:
+        error = np.abs(gap).mean()
+        if not error * score.settings.temperature <= _CACHE_ERROR:
             raise ValueError(
                 f"{score.name} gives other log-probs with its cache than without, by {error:.2g} "
                 "on average, so nothing was saved: try another release of transformers"

@@ -1,23 +1,32 @@
-"""Real log-probabilities of sampled tokens, and where they came from."""
+"""Real log-probabilities of sampled tokens, where they came from, and which of them count.
+
+Without a mask, the padding has to be found. A sentinel, a NaN or a 1 in both fields at a row's end
+can be nothing else. But 0 and −1 may be real log-probs, so a run of those is padding only if it is
+far longer than any inside the rows.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import numpy as np
 
 from approxkl._arrays import Array, Floats, as_mask, to_numpy
 from approxkl._core.text import writable
-from approxkl.io.fields import not_used
-from approxkl.io.padding import Padding, infer_mask
+from approxkl.inference.sentinels import is_sentinel
+from approxkl.io.fields import refusal
 
 FORMAT_VERSION = 1  # of the files that `approxkl record` writes
+_PER_TOKEN = ("logprob", "ref_logprob", "mask", "sampler_logprob", "exact_kl", "tokens", "text")
+_FILLERS = (1.0, 0.0, -1.0, -100.0)  # besides NaN and sentinels
 
 
 @dataclass(frozen=True)
 class Origin:
+    """What a file holds besides the arrays of its `Rollouts`."""
+
     path: str = ""
     found: tuple[str, ...] = ()
     used: Mapping[str, str] = field(default_factory=dict)  # the field for each role
@@ -27,23 +36,17 @@ class Origin:
     positions: Floats | None = None  # and its own number for each token
     stored_as: Mapping[str, str] = field(default_factory=dict)  # the file's type, by role
     states: Mapping[str, Floats] = field(default_factory=dict)  # the "old" or "updated" policy
-    files: int = 1  # that are pooled
     has_reference: bool = True  # or else the two sides are two states of the policy
 
-    def noting(self, *notes: str) -> Origin:
-        return replace(self, notes=(*self.notes, *notes))
-
-    def without(self, role: str, cause: object) -> Origin:
-        used = {other: name for other, name in self.used.items() if other != role}
-        return replace(self.noting(not_used(self.used[role], cause)), used=used)
-
     def error(self, cause: object) -> ValueError:
-        found = ", ".join(self.found[:40]) + (", …" if len(self.found) > 40 else "")
-        where, fields = (
-            (f"{self.path}: " if self.path else ""),
-            (f". Fields found: {found}" if found else ""),
-        )
-        return ValueError(f"{where}{cause}{fields}")
+        return ValueError(refusal(self.path, cause, self.found))
+
+
+@dataclass(frozen=True)
+class Padding:
+    values: tuple[str, ...]
+    positions: int
+    sequences: int
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -95,33 +98,26 @@ class Rollouts:
         shape = to_numpy(self.logprob).shape
         if len(shape) not in (1, 2):
             raise ValueError(f"logprob must be 1-D or sequences × tokens, but its shape is {shape}")
-        for name in [
-            "logprob",
-            "ref_logprob",
-            "mask",
-            "sampler_logprob",
-            "exact_kl",
-            "tokens",
-            "text",
-        ]:
-            if (given := getattr(self, name)) is not None:
-                is_text = name in ("tokens", "text") and not hasattr(given, "detach")
-                array = np.asarray(given) if is_text else to_numpy(given)
-                if array.shape != shape:
-                    raise ValueError(f"logprob has shape {shape} but {name} has {array.shape}")
-                self._set(
-                    name, array.astype(np.float32) if "float16" in array.dtype.name else array
-                )
+        for name in _PER_TOKEN:
+            given = getattr(self, name)
+            if given is None:
+                continue
+            may_be_text = name in ("tokens", "text") and not hasattr(given, "detach")
+            array = np.asarray(given) if may_be_text else to_numpy(given)
+            if array.shape != shape:
+                raise ValueError(f"logprob has shape {shape} but {name} has {array.shape}")
+            self._set(name, array.astype(np.float32) if "float16" in array.dtype.name else array)
         if self.mask is not None:
             self._set("mask", as_mask(self.mask, like=self.logprob))
             return
-        sides = np.atleast_2d(self.logprob, self.ref_logprob)
-        present = np.ones(sides[0].shape, bool)
+        logprob, ref_logprob = np.atleast_2d(self.logprob, self.ref_logprob)
+        mask = np.ones(logprob.shape, bool)
         if self.origin.lengths is not None:
-            present = np.arange(shape[-1]) < self.origin.lengths[:, None]
-        mask, padding = infer_mask(*sides, present) if present.size else (present, None)
+            mask = np.arange(shape[-1]) < self.origin.lengths[:, None]
+        if mask.size:
+            mask, padding = _without_padding(logprob, ref_logprob, mask)
+            self._set("padding", padding)
         self._set("mask", mask.reshape(shape))
-        self._set("padding", padding)
 
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
@@ -133,11 +129,13 @@ class Rollouts:
 
     def describe_token(self, index: int) -> dict[str, Any]:
         """Describe the token at a flat index, in the file's own terms."""
-        at = np.unravel_index(index, self.logprob.shape)
-        labels, positions = self.origin.sequences, self.origin.positions
+        at, origin = np.unravel_index(index, self.logprob.shape), self.origin
+        sequence = None
+        if len(at) == 2:
+            sequence = at[0] if origin.sequences is None else origin.sequences[at[0]]
         token = {
-            "sequence": (at[0] if labels is None else labels[at[0]]) if len(at) == 2 else None,
-            "position": at[-1] if positions is None else int(positions[at]),
+            "sequence": sequence,
+            "position": at[-1] if origin.positions is None else int(origin.positions[at]),
             "logprob": self.logprob[at],
             "ref_logprob": self.ref_logprob[at],
             "token": None if self.tokens is None else self.tokens[at],
@@ -157,3 +155,70 @@ def _plain(value: Any) -> Any:
 def place_of(token: Mapping[str, Any]) -> str:
     sequence = "" if token["sequence"] is None else f"sequence {token['sequence']}, "
     return f"{sequence}position {token['position']}"
+
+
+def is_scored(values: Floats) -> Floats:
+    return np.asarray(np.isfinite(values) & ~is_sentinel(values))
+
+
+def _without_padding(
+    logprob: Floats, ref_logprob: Floats, present: Floats
+) -> tuple[Floats, Padding | None]:
+    """Leave out the runs of a padding value, in both fields, at either end of each row."""
+    mask, values, lengths = present.copy(), [], present.sum(axis=1)
+    rows = np.flatnonzero(lengths)
+    # Rows that were saved at their own lengths have no padding, and may well end in a sure token.
+    is_ragged = np.unique(lengths).size > max(1, lengths.size // 4) and not _in_batches(lengths)
+    ends = np.tile(rows, 2), np.concatenate([lengths[rows] - 1, np.zeros_like(rows)])
+    pairs = np.column_stack([logprob[ends], ref_logprob[ends]])
+    is_filler = (np.isin(pairs, _FILLERS) | np.isnan(pairs) | is_sentinel(pairs)).all(axis=1)
+    # By their text, since NaN does not equal itself.
+    for first, second in {str(pair): pair for pair in pairs[is_filler].tolist()}.values():
+        matches = _equal(logprob, first) & _equal(ref_logprob, second) & present
+        from_the_end = np.logical_and.accumulate((matches | ~present)[:, ::-1], axis=1)
+        trailing = from_the_end[:, ::-1] & present
+        leading = np.logical_and.accumulate(matches, axis=1) & ~trailing
+        inside = _run_lengths(matches & ~trailing & ~leading)
+        # How often the value is real: at least as often as at the position where it is rarest.
+        rates = matches.sum(axis=0) / np.maximum(present.sum(axis=0), 1)
+        rate = rates.min() if len(rows) > 8 else 0
+        could_be_real = first in (0, -1) and second in (0, -1)
+        for runs in (trailing, leading):
+            if could_be_real and (is_ragged or not _stand_out(runs.sum(axis=1), inside, rate)):
+                continue
+            if runs.any():
+                mask &= ~runs
+                values += [f"{first:g}", f"{second:g}"]
+    if not values:
+        return mask, None
+    left_out = (present & ~mask).sum(axis=1)
+    distinct = tuple(dict.fromkeys(values))
+    return mask, Padding(distinct, int(left_out.sum()), int(np.count_nonzero(left_out)))
+
+
+def _in_batches(lengths: Floats) -> bool:
+    """Tell whether the rows come in stretches of one width, as from padded micro-batches."""
+    is_as_next = np.diff(lengths) == 0
+    return bool(is_as_next[:1].any() and (is_as_next[1:] | is_as_next[:-1]).all())
+
+
+def _equal(values: Floats, value: float) -> Floats:
+    return np.asarray(np.isnan(values) if np.isnan(value) else values == value)
+
+
+def _run_lengths(matches: Floats) -> Floats:
+    edges = np.flatnonzero(np.diff(matches.ravel(), prepend=False, append=False))
+    return edges[1::2] - edges[::2]
+
+
+def _stand_out(sizes: Floats, inside: Floats, rate: float) -> bool:
+    """Tell whether runs at the ends are too long to be real, going by those inside the rows."""
+    if sizes.sum() < 2 or (sizes.size > 1 and np.ptp(sizes) == 0 and sizes[0] < 4):
+        return False  # every row closes with the same sure tokens
+    if sizes.size * rate ** sizes.max() > 1e-4:
+        return False
+    if not inside.size:
+        return True
+    longest = inside.max()
+    is_common = sizes.mean() > 3 * inside.mean() and sizes.sum() > 3 * longest
+    return bool(sizes.max() > 2 * longest + 2 or is_common)
