@@ -18,8 +18,7 @@ from typing import IO
 import numpy as np
 
 from approxkl._core.text import listed, writable
-from approxkl.auditing.result import Audit
-from approxkl.auditing.run import Run
+from approxkl.auditing.result import Audit, Run
 from approxkl.io.columns import Table, joined
 from approxkl.io.fields import Fields, NoRollouts
 from approxkl.io.formats import FORMATS, format_of

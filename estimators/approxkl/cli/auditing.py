@@ -9,8 +9,7 @@ from dataclasses import fields
 from pathlib import Path
 
 from approxkl.auditing import inspection, steps
-from approxkl.auditing.result import Audit
-from approxkl.auditing.run import Run
+from approxkl.auditing.result import Audit, Run
 from approxkl.io import recording
 from approxkl.io.reading import EXAMPLE, Choices
 from approxkl.io.rollouts import Rollouts
@@ -21,9 +20,11 @@ def reading(options: Namespace, files: list[Path]) -> Iterator[Choices]:
     """Yield the flags' choices, with a progress bar that shows once a read proves long."""
     from tqdm import tqdm
 
-    if (second := options.reference_file) and len(files) != 1:
-        raise ValueError("--reference-file goes with one file of rollouts")
-    size = sum(file.stat().st_size for file in (*files, second) if file and file.is_file())
+    if options.reference_file:
+        if len(files) != 1:
+            raise ValueError("--reference-file goes with one file of rollouts")
+        files = [*files, options.reference_file]
+    size = sum(file.stat().st_size for file in files if file.is_file())
     flags = {f.name: getattr(options, f.name) for f in fields(Choices) if f.name != "advance"}
     with tqdm(desc="reading", total=size, unit="B", unit_scale=True, delay=2, leave=False) as bar:
         yield Choices(**flags, advance=bar.update)
@@ -37,10 +38,12 @@ def audit(options: Namespace) -> int:
 
         folder.prepare(options.out, audit_files.NAME, "audit")
     paths = options.files or [EXAMPLE]
-    kept: list[Rollouts] = []  # the last step's, which the report of a single step draws
+    last: Rollouts  # which the report of a single step draws
 
     def audited(rollouts: Rollouts) -> Audit:
-        kept[:] = [rollouts] if options.out else []
+        nonlocal last
+        if options.out:
+            last = rollouts
         return inspection.audit(
             rollouts,
             aggregate=options.aggregate,
@@ -54,11 +57,11 @@ def audit(options: Namespace) -> int:
     is_run = len(run.steps) > 1 or bool(run.passed_over) or any(path.is_dir() for path in paths)
     result: Audit | Run = run if is_run else run.steps[0][1]
     print(json.dumps(result.to_dict(), indent=1, allow_nan=False) if options.json else result)
-    if options.out and is_run:
-        audit_files.write_run(options.out, run)
-    elif options.out:
-        audit_files.write_audit(options.out, run.steps[0][1], kept[0])
     if options.out:
+        if isinstance(result, Run):
+            audit_files.write_run(options.out, result)
+        else:
+            audit_files.write_audit(options.out, result, last)
         print(f"The report is {options.out / 'README.md'}", file=sys.stderr)
     has_fault = any(finding.is_fault for _, one in run.steps for finding in one.findings)
     return int(options.strict and has_fault)

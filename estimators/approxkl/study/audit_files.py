@@ -1,5 +1,6 @@
-"""The tables and figures of `approxkl audit --out`."""
+"""The tables and figures of `approxkl audit --out`, in a folder like a study's."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,7 @@ import numpy as np
 import pandas as pd
 
 from approxkl._core.text import plural
-from approxkl.auditing.result import GAP, Audit, is_of_the_gap, other_doubts
-from approxkl.auditing.run import Run
+from approxkl.auditing.result import GAP, Audit, Run, is_of_the_gap, warnings_of
 from approxkl.inference.result import Estimate
 from approxkl.io.rollouts import Rollouts
 from approxkl.plot.charts import Chart, Look, Panel, points
@@ -20,7 +20,7 @@ from approxkl.study.files import Destination, Presentation, files_of
 from approxkl.tables.sheets import sheet_of
 
 NAME = "audit"
-_ESTIMATE, _EXACT = "auto", "the saved exact KL"
+_EXACT = "the saved exact KL"
 # A run starts at a KL of 0, which a log scale cannot show.
 _LINEAR: dict[str, Any] = {"xscale": "linear", "yscale": "linear"}
 _SIGNS = {
@@ -31,126 +31,111 @@ _SIGNS = {
 
 
 def write_audit(out: Path, audit: Audit, rollouts: Rollouts) -> None:
+    best = audit.recommended
+    estimates = {**audit.estimates, "auto": best}
+    signs = pd.DataFrame(audit.signs, ["negative_fraction", "negative_sequences"]).T
     table = pd.DataFrame(
-        {
-            "estimator": name,
-            "reliable": one.reliable,
-            "low": one.interval[0],
-            "high": one.interval[1],
-            "value": one.value,
-            "value_se": one.stderr,
-            **dict(
-                zip(
-                    ("negative_fraction", "negative_sequences"),
-                    audit.signs.get(name, ()),
-                    strict=False,
-                )
-            ),
-        }
-        for name, one in {**audit.estimates, "auto": audit.recommended}.items()
-    )
-    size = (
-        f"{audit.tokens:,} tokens, with errors by {audit.recommended.unit} "
-        f"({audit.recommended.clusters:,})"
-    )
-    names = table["estimator"]
-    estimates = _intervals(names, names, table)
+        [(name, e.reliable, *e.interval, e.value, e.stderr) for name, e in estimates.items()],
+        columns=["estimator", "reliable", "low", "high", "value", "value_se"],
+    ).join(signs, on="estimator")
     log_ratio = (rollouts.ref_logprob - rollouts.logprob.astype(float))[rollouts.mask]
     counts, edges = np.histogram(log_ratio[np.isfinite(log_ratio)].clip(-50, 50), 60)
-    tokens = points("", (edges[1:] + edges[:-1]) / 2, measured=counts)
-    panels = [
-        Panel(
-            "the estimates",
-            estimates,
-            "estimator",
-            f"{audit.aggregate}, nats",
-            kind="dots",
-            levels={_EXACT: audit.exact[0]} if audit.exact else {},
-        ),
-        Panel(
-            "the tokens",
-            tokens,
-            "log r, cut at ±50",
-            "tokens",
-            kind="steps",
-            xscale="linear",
-            yscale="log",
-        ),
-    ]
-    findings = [f"{finding.code}: {finding.message}" for finding in audit.findings]
-    findings += [f"warning: {warning}." for warning in other_doubts(audit).values()]
-    sheets = [
-        sheet_of(
-            table.drop(columns="value_se"), f"95% intervals for KL(q‖p) from {size}", ["estimator"]
-        )
-    ]
-    chart = Chart(
-        "estimates",
-        "Estimates of KL(q‖p), and a histogram of the log-ratio.",
-        panels,
-        sample=f"There are {size}.",
+    dots = Panel(
+        "the estimates",
+        _intervals(list(estimates), list(estimates.items())),
+        "estimator",
+        f"{audit.aggregate}, nats",
+        kind="dots",
+        levels={_EXACT: audit.exact[0]} if audit.exact else {},
     )
-    _write(out, table, Presentation([chart], findings or ["No findings."], sheets, sheets), audit)
+    histogram = Panel(
+        "the tokens",
+        points("", (edges[1:] + edges[:-1]) / 2, measured=counts),
+        "log r, cut at ±50",
+        "tokens",
+        kind="steps",
+        xscale="linear",
+        yscale="log",
+    )
+    size = f"{audit.tokens:,} tokens, with errors by {best.unit} ({best.clusters:,})"
+    what = "Estimates of KL(q‖p), and a histogram of the log-ratio."
+    chart = Chart("estimates", what, [dots, histogram], sample=f"There are {size}.")
+    findings = [f"{finding.code}: {finding.message}" for finding in audit.findings]
+    findings += [f"warning: {warning}." for warning in warnings_of(audit).values()]
+    title = f"95% intervals for KL(q‖p) from {size}"
+    sheets = [sheet_of(table.drop(columns="value_se"), title, ["estimator"])]
+    _write(out, audit, table, chart, Presentation([], findings, sheets, sheets))
 
 
 def write_run(out: Path, run: Run) -> None:
-    table = pd.DataFrame(run.rows())
-    steps, audits = table["step"], [audit for _, audit in run.steps]
-    drawn = [_intervals(_ESTIMATE, steps, _rows_of([one.recommended for one in audits]))]
+    table = pd.DataFrame(_row(step, audit) for step, audit in run.steps)
+    if not run.shares_steps():
+        del table["source"]
+    kl = _intervals("auto", [(step, audit.recommended) for step, audit in run.steps])
     if "exact" in table:
-        drawn.append(points(_EXACT, steps, exact=table["exact"]))
-    panels = [Panel("the KL", pd.concat(drawn), "step", KL_LABEL, **_LINEAR)]
-    if gaps := [
-        (step, one.gap.estimate) for step, one in run.steps if one.gap and not is_of_the_gap(one)
-    ]:
-        rows = _rows_of([estimate for _, estimate in gaps])
-        data = _intervals(_ESTIMATE, pd.Series([step for step, _ in gaps]), rows)
-        panels.append(Panel("the sampler's gap", data, "step", GAP, **_LINEAR))
+        kl = pd.concat([kl, points(_EXACT, table["step"], exact=table["exact"])])
+    panels = [Panel("the KL", kl, "step", KL_LABEL, **_LINEAR)]
+    gaps = [(step, a.gap.estimate) for step, a in run.steps if a.gap and not is_of_the_gap(a)]
+    if gaps:
+        panels.append(Panel("the sampler's gap", _intervals("auto", gaps), "step", GAP, **_LINEAR))
     for column, (title, label) in _SIGNS.items():
-        data, levels = (
-            points("", steps, measured=table[column].abs()),
-            {"": 1} if column == "mean_ratio" else {},
-        )
+        data = points("", table["step"], measured=table[column].abs())
+        levels = {"": 1} if column == "mean_ratio" else {}
         panels.append(Panel(title, data, "step", label, xscale="linear", levels=levels))
     sizes = dict.fromkeys(f"{size:,}" for size in table["tokens"].agg(["min", "max"]))
     size = f"The run has {plural(len(table), 'step')} of {' to '.join(sizes)} tokens."
-    findings = [
-        f"{code} appears at {run.how_often(code)}, first at step {step}."
-        for code, (step, _) in run.first_seen.items()
-    ] + [f"{warning}." for warning in run.warnings]
     what = "KL(q‖p) over a training run, and three signs of trouble, which have no intervals."
     chart = Chart("steps", what, panels, sample=size, columns=2)
+    findings = [
+        f"{code} appears at {run.how_often(code)}, first at step {step}."
+        for code, (step, _) in run.first_findings().items()
+    ]
+    findings += [f"{warning}." for warning in run.warnings()]
     sheets = [sheet_of(table, "KL(q‖p) over a training run", ["step"])]
-    _write(out, table, Presentation([chart], findings or ["No findings."], sheets=sheets), run)
+    _write(out, run, table, chart, Presentation([], findings, sheets=sheets))
 
 
-def _rows_of(estimates: list[Estimate]) -> pd.DataFrame:
-    return pd.DataFrame(
-        [(one.value, one.stderr, *one.interval, one.reliable) for one in estimates],
-        columns=["value", "value_se", "low", "high", "reliable"],
+def _row(step: float, audit: Audit) -> dict[str, Any]:
+    best, gap = audit.recommended, audit.gap
+    row: dict[str, Any] = {"step": step, "source": audit.source, "tokens": audit.tokens}
+    row["low"], row["high"] = best.interval
+    row["value"], row["reliable"] = best.value, best.reliable
+    for name in ("k1", "k3"):
+        row[name], row[f"{name}_se"] = audit.estimates[name].value, audit.estimates[name].stderr
+    row |= {column: getattr(audit, column) for column in _SIGNS}
+    row["findings"] = " ".join(finding.code for finding in audit.findings)
+    if audit.exact and audit.exact_interval:
+        row["exact"], row["exact_se"] = audit.exact
+        row["exact_low"], row["exact_high"] = audit.exact_interval
+    if gap:
+        row["gap"], row["gap_reliable"] = gap.estimate.value, gap.estimate.reliable
+        row["gap_low"], row["gap_high"] = gap.estimate.interval
+        row["mean_weight"] = gap.mean_weight
+        row["effective_sample_size"] = gap.effective_sample_size
+    return row
+
+
+def _intervals(series: object, estimates: Sequence[tuple[Any, Estimate]]) -> pd.DataFrame:
+    """Return a point with its interval for each place on the axis."""
+    rows = pd.DataFrame(
+        [(x, one.value, one.stderr, one.reliable, *one.interval) for x, one in estimates],
+        columns=["x", "measured", "error", "reliable", "low", "high"],
     )
+    return points(series, **rows)
 
 
-def _intervals(series: object, x: object, rows: pd.DataFrame) -> pd.DataFrame:
-    data = points(
-        series, x, measured=rows["value"], error=rows["value_se"], reliable=rows["reliable"]
-    )
-    return data.assign(low=rows["low"], high=rows["high"])
-
-
-def _write(out: Path, table: pd.DataFrame, shown: Presentation, result: Audit | Run) -> None:
+def _write(
+    out: Path, result: Audit | Run, table: pd.DataFrame, chart: Chart, text: Presentation
+) -> None:
+    chart = replace(chart, looks=looks_for(chart.series, {}) | {_EXACT: Look("#000000")})
+    shown = replace(text, charts=[chart], findings=text.findings or ["No findings."])
     about = {
         "title": "Audit of real log-probs",
         "audit": result.to_dict(),
         "versions": provenance.versions(),
     }
-    charts = [
-        replace(chart, looks=looks_for(chart.series, {}) | {_EXACT: Look("#000000")})
-        for chart in shown.charts
-    ]
 
     def files_for(label: str) -> dict[str, bytes]:
-        to = Destination(NAME, label)
-        return files_of(to, {"table": table}, replace(shown, charts=charts), about)
+        return files_of(Destination(NAME, label), {"table": table}, shown, about)
 
     folder.publish(out, NAME, files_for, "audit")
