@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from pytest import approx
+from test_reading import draw_nothing
 
 import approxkl as akl
 
@@ -184,7 +185,9 @@ def test_only_strict_turns_a_fault_into_status_1(cli):
 
 
 @pytest.mark.parametrize("layout", ["files", "folder", "column"])
-def test_a_training_run_goes_in_numeric_order(cli, layout):
+def test_a_training_run_goes_in_numeric_order(cli, layout, monkeypatch):
+    if layout != "column":  # all three have one figure
+        draw_nothing(monkeypatch)
     steps = {100: (P, Q), 9: (Q, P), 10: (P, Q), 2: (Q, Q)}
     Path("run7").mkdir()
     records = []
@@ -203,7 +206,7 @@ def test_a_training_run_goes_in_numeric_order(cli, layout):
     table, k1 = pd.read_csv("out/audit/table.csv"), (Q - P)[:32][MASK[:32]].mean()
     assert table["step"].tolist() == [2, 9, 10, 100]
     assert table["k1"].tolist() == approx([0, k1, -k1, -k1])
-    assert Path("out/audit/steps.pdf").stat().st_size
+    assert Path("out/audit/steps.pdf").stat().st_size or layout != "column"
 
 
 def test_out_writes_the_estimates_that_were_printed(cli):
@@ -229,7 +232,8 @@ def test_recipes_show_what_each_framework_would_log(cli):
     assert logged["verl/low_var_kl"][0] in output and "descends KL(p‖q)" in output
 
 
-def test_the_report_flags_an_estimate_whose_weights_have_a_heavy_tail(cli):
+def test_the_report_flags_an_estimate_whose_weights_have_a_heavy_tail(cli, monkeypatch):
+    draw_nothing(monkeypatch)
     # The ratio of N(0, 1) to a narrower sampler has a Pareto tail of shape 1 − 0.4² = 0.84.
     x = akl.Normal(0, 0.4).sample(20_000, rng=0)
     logprob, sampler_logprob = akl.Normal(0, 1).logprob(x), akl.Normal(0, 0.4).logprob(x)
@@ -240,7 +244,8 @@ def test_the_report_flags_an_estimate_whose_weights_have_a_heavy_tail(cli):
     assert table["reliable"].to_dict() == {"k1": True, "k2": True, "k3": True, "auto": False}
 
 
-def test_two_files_of_one_step_are_told_apart_in_the_table(cli):
+def test_two_files_of_one_step_are_told_apart_in_the_table(cli, monkeypatch):
+    draw_nothing(monkeypatch)
     for seed in (1, 2):
         np.savez(
             f"step_1_seed{seed}.npz", logprob=Q[:16], ref_logprob=P[:16] / seed, mask=MASK[:16]

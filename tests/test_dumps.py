@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from pytest import approx
-from test_reading import ARRAYS, CSV, GROUP, MASK, RAGGED, ROW, TOKENS, P, Q, lines
+from test_reading import ARRAYS, CSV, GROUP, MASK, RAGGED, ROW, TOKENS, P, Q, draw_nothing, lines
 
 import approxkl as akl
 from approxkl.io import delimited, formats
@@ -359,6 +359,9 @@ def test_the_reference_may_be_in_a_second_file(cli):
     assert (
         "unchecked" in cli("audit", "q.npz", "--reference-file", "p.npz", "--reference", "mine")[1]
     )
+    np.savez("p.npz", **{"ref.logprob": P})
+    with pytest.raises(ValueError, match="no field 'mine'"):
+        akl.read_rollouts("q.npz", reference_file="p.npz", reference="mine")
     tokens[2, 0] += 1
     for other, cause in [({"tokens": tokens}, "in row 2"), ({"logprob": P[:, 1:]}, "same tokens")]:
         np.savez("p.npz", **{"logprob": P} | other)
@@ -416,7 +419,8 @@ def test_the_files_of_a_step_are_pooled_by_prompt(cli, pattern, steps):
         assert step["recommended"]["interval"] == approx(whole.interval)
 
 
-def test_no_file_is_passed_over_in_silence(cli):
+def test_no_file_is_passed_over_in_silence(cli, monkeypatch):
+    draw_nothing(monkeypatch)
     for step in (1, 2):
         Path(f"run/step_{step}").mkdir(parents=True)
         np.savez(f"run/step_{step}/a_rank0.npz", **ARRAYS)

@@ -43,6 +43,11 @@ def lines(records):
     return "".join(json.dumps(record) + "\n" for record in records)
 
 
+def draw_nothing(monkeypatch):
+    """Leave the figures' files empty, for a test that reads only tables and text."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+
+
 def assert_is_the_sample(rollouts):
     assert_allclose(rollouts.logprob[rollouts.mask], Q[MASK], rtol=1e-12)
     assert_allclose(rollouts.ref_logprob[rollouts.mask], P[MASK], rtol=1e-12)
@@ -156,6 +161,20 @@ def test_the_choice_among_fields_is_stated_and_can_be_overridden(cli):
     assert swapped.sampler_logprob is None
 
 
+@pytest.mark.parametrize("extra", [{}, {"next_token_logprobs": np.zeros((1, 2, 5), np.float16)}])
+def test_a_recording_of_version_1_without_a_flag_opens_whole(extra):
+    saved = {name: getattr(REAL, name)[:16] for name in ("logprob", "ref_logprob", "exact_kl")}
+    saved |= {"tokens": REAL.tokens[:16].astype(np.int32), "mask": REAL.mask[:16]}
+    saved |= {"text": REAL.text[:16]}
+    prompts = {"group": np.arange(16) // 8, "prompts": np.array(["a", "b"])}
+    np.savez_compressed("a.npz", **saved, **prompts, **extra, approxkl_format=1)
+    rollouts = akl.read_rollouts("a.npz")
+    for name, array in saved.items():
+        assert_array_equal(getattr(rollouts, name), array, strict=True)
+    assert_array_equal(rollouts.groups, prompts["group"])
+    assert rollouts.on_policy and akl.audit(rollouts).notes == ()
+
+
 def test_tokens_text_stays_text(tmp_path):
     words = ["NA", "1", " a,b\n", '"', "total"]
     with (tmp_path / "a.csv").open("w", newline="") as file:
@@ -187,6 +206,7 @@ def test_tokens_text_stays_text(tmp_path):
         ("a.jsonl", lines([RAGGED[0], RAGGED[1] | {"mask": [0]}]), "line 2 has mask"),
         ("a.jsonl", lines([{"logprob": [-1, -2], "ref_logprob": [-1]}]), "row 0 has 1 values"),
         ("a.json", '{"logprob": [-1], "logprob": [-2], "ref_logprob": [-1]}', "appears twice"),
+        ("a.jsonl", lines([{"logprob": [[-1, -2], None], "ref_logprob": -1}]), "is not a list"),
         ("a.csv", "logprob;ref_logprob\n[-1,5];[-2,5]\n", "or be a decimal mark"),
         ("a.jsonl", lines([{"logprob": [[-1], [-2]], "ref_logprob": [[-1], [-3]]}]), "last axis"),
         ("a.json", json.dumps(LISTS | {"mask": (0.5 * MASK).tolist()}), "0 or 1"),
@@ -252,7 +272,8 @@ def test_a_last_token_may_be_spelled_total_but_a_subtotal_is_refused(cli):
     assert "not their sum" in cli("audit", "a.csv")[2]
 
 
-def test_half_of_an_emoji_is_spelled_out_in_every_output(cli):
+def test_half_of_an_emoji_is_spelled_out_in_every_output(cli, monkeypatch):
+    draw_nothing(monkeypatch)
     spiked = P[MASK].copy()
     spiked[0] = Q[MASK][0] + 30
     sides = {"logprob": [Q[MASK].tolist()], "ref_logprob": [spiked.tolist()]}

@@ -278,8 +278,8 @@ def _run_numbers(run: Run, shown: list[tuple[float, Audit]]) -> Iterator[str]:
 
 
 def _table(rows: list[dict[str, str]]) -> str:
-    header = list(max(rows, key=len))
-    return aligned([header, *([row.get(name, "") for name in header] for row in rows)])
+    header = max(rows, key=len)
+    return aligned([list(header), *([row.get(name, "") for name in header] for row in rows)])
 
 
 def _interval_cells(name: str, estimate: Estimate) -> dict[str, str]:
