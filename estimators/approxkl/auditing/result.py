@@ -12,7 +12,7 @@ from typing import Any
 from approxkl._core.rounding import percent, short, span, with_error
 from approxkl._core.text import aligned, listed, plural, printable, wrapped
 from approxkl.auditing.findings import Finding
-from approxkl.inference.result import LOOSE_END, Estimate, headline, is_loose
+from approxkl.inference.estimation import LOOSE_END, Estimate, headline, is_loose
 from approxkl.io.fields import is_named_as
 from approxkl.io.rollouts import place_of
 

@@ -13,7 +13,8 @@ from collections.abc import Generator, Iterator
 from itertools import islice, product
 from typing import IO, Any, TextIO
 
-from approxkl._core.text import as_text, plural
+from approxkl._core.storage import as_text
+from approxkl._core.text import plural
 from approxkl.io.columns import Place, Table, column_of, table_of
 from approxkl.io.fields import LABELS, TOKENS, Fields, NoRollouts
 from approxkl.io.sequences import is_total

@@ -14,8 +14,8 @@ from typing import IO, Any, TextIO, TypeAlias
 
 import numpy as np
 
-from approxkl._core import extras
-from approxkl._core.text import as_text
+from approxkl._core import checks
+from approxkl._core.storage import as_text
 from approxkl.io.columns import (
     Column,
     Table,
@@ -238,7 +238,7 @@ def load_torch(file: IO[bytes]) -> Any:
     torch's restricted unpickler builds the tensors. Every other class is replaced by a stand-in
     that only keeps its arguments, from which NumPy's arrays are then rebuilt.
     """
-    torch = extras.require("torch", extra="torch", purpose="reading .pt")
+    torch = checks.require("torch", extra="torch", purpose="reading .pt")
     if torch.__version__ < "2.10":
         raise ValueError("torch before 2.10 can run code from a .pt file: upgrade it, or use .npz")
     _check_protocol(file.name)

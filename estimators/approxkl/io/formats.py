@@ -18,7 +18,7 @@ from typing import IO, Any, TypeAlias
 import numpy as np
 
 from approxkl._arrays import Floats
-from approxkl._core import extras
+from approxkl._core import checks
 from approxkl.io.columns import (
     Column,
     Table,
@@ -150,7 +150,7 @@ def _safetensors(file: IO[bytes], fields: Fields) -> Iterator[Table]:
         check_size(name, math.prod(tensors.get_slice(name).get_shape()))
         return tensors.get_tensor(name)
 
-    safetensors = extras.require("safetensors", extra="formats", purpose="reading .safetensors")
+    safetensors = checks.require("safetensors", extra="formats", purpose="reading .safetensors")
     with safetensors.safe_open(file.name, framework="numpy") as tensors:
         fields.pick(tensors.keys())
         yield read_arrays(load, fields)
@@ -183,7 +183,7 @@ def _parquet(file: IO[bytes], fields: Fields) -> Iterator[Table]:
         column = column_of(role, name, values, "value {}".format)
         return column if lengths is None else replace(column, lengths=lengths)
 
-    parquet = extras.require("pyarrow.parquet", extra="formats", purpose="reading Parquet")
+    parquet = checks.require("pyarrow.parquet", extra="formats", purpose="reading Parquet")
     import pyarrow
 
     source = parquet.ParquetFile(file, pre_buffer=False, buffer_size=_MB)

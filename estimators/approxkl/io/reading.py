@@ -14,7 +14,7 @@ import numpy as np
 from approxkl._arrays import Floats, as_mask
 from approxkl._core import checks
 from approxkl._core.text import listed, plural, writable
-from approxkl.inference.groups import Labels, numbered
+from approxkl.inference.clusters import Labels, numbered
 from approxkl.io.columns import Column, Table, check_size, joined
 from approxkl.io.fields import MASKS, TOKENS, Fields, drawn_from, is_named_as
 from approxkl.io.formats import read_file

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from approxkl._arrays import Floats, to_numpy
-from approxkl._core import checks, extras
-from approxkl._core.text import open_text
+from approxkl._core import checks
+from approxkl._core.storage import open_text
 from approxkl.io.columns import check_size
 from approxkl.io.rollouts import FORMAT_VERSION
 from approxkl.logits import kl_from_logits
@@ -79,7 +79,7 @@ def record(
     checks.count("--seed", settings.seed, least=0)
     checks.number("--temperature", settings.temperature, above=0)
     check_size("the recording", len(prompts) * settings.completions * settings.max_tokens)
-    torch = extras.require("torch", extra="lm", purpose="recording")
+    torch = checks.require("torch", extra="lm", purpose="recording")
     tokenizer, scorers = _load(settings, torch.float32)
     models = [scorer.model for scorer in scorers]
     encoded = [_encode(tokenizer, prompt, settings, models) for prompt in prompts]
@@ -115,7 +115,7 @@ def save(arrays: dict[str, Any], path: Path) -> None:
 
 
 def _load(settings: Recording, dtype: Any) -> tuple[Any, list[_Scorer]]:
-    transformers = extras.require("transformers", extra="lm", purpose="recording")
+    transformers = checks.require("transformers", extra="lm", purpose="recording")
 
     def load(kind: Any, name: str, **options: Any) -> Any:
         try:

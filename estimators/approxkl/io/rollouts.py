@@ -15,7 +15,7 @@ import numpy as np
 
 from approxkl._arrays import Array, Floats, as_mask, to_numpy
 from approxkl._core.text import writable
-from approxkl.inference.sentinels import is_sentinel
+from approxkl.inference.inputs import is_sentinel
 from approxkl.io.fields import refusal
 
 FORMAT_VERSION = 1  # of the files that `approxkl record` writes

@@ -10,7 +10,7 @@ import pandas as pd
 
 from approxkl._core.text import plural
 from approxkl.auditing.result import GAP, Audit, Run, is_of_the_gap, warnings_of
-from approxkl.inference.result import Estimate
+from approxkl.inference.estimation import Estimate
 from approxkl.io.rollouts import Rollouts
 from approxkl.plot.charts import Chart, Look, Panel, points
 from approxkl.study import folder, provenance
