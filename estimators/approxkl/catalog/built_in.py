@@ -91,13 +91,9 @@ def capped(log_ratio: Array, cap: float = _CAP) -> Array:
 
 fitted("fitted", fitting.ON_THE_BATCH)
 fitted("leave-one-out", fitting.HELD_OUT)
-
-
-def _auto(draws: Draws) -> Floats:
-    return auto_of(draws.log_ratio)
-
-
-BUILT_IN["auto"] = Definition(lambda: Estimator("auto", _auto, per_batch=True, is_bracketed=True))
+BUILT_IN["auto"] = Definition(
+    lambda: Estimator("auto", lambda d: auto_of(d.log_ratio), per_batch=True, is_bracketed=True)
+)
 
 over_tokens("token-k2")
 over_tokens("token-k3")

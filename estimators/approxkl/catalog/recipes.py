@@ -23,7 +23,7 @@ from approxkl._arrays import (
     working_type,
 )
 from approxkl._core import checks
-from approxkl._core.options import AGGREGATIONS, PLACEMENTS, WEIGHTS, Aggregate, Placement, Weight
+from approxkl._core.checks import AGGREGATIONS, PLACEMENTS, WEIGHTS, Aggregate, Placement, Weight
 from approxkl.estimators import k3_of
 
 # Throughout, d is log r. The order of k3's subtractions decides how it rounds.

@@ -14,7 +14,7 @@ from typing import Annotated
 import numpy as np
 import pandas as pd
 
-from approxkl._core.options import Placement, Weight
+from approxkl._core.checks import Placement, Weight
 from approxkl._core.text import listed
 from approxkl.catalog.estimator import Estimator
 from approxkl.catalog.recipes import RECIPES

@@ -16,16 +16,18 @@ import pandas as pd
 
 from approxkl._arrays import Floats
 from approxkl._core.text import listed
-from approxkl.catalog.bracket import t_quantile
+from approxkl.catalog.auto import t_quantile
 from approxkl.catalog.estimator import Estimator
 from approxkl.catalog.selection import as_estimators
 from approxkl.estimators import k3_of
-from approxkl.inference.estimation import judge
-from approxkl.inference.sample import Sample, gather
+from approxkl.inference.diagnostics import diagnose, is_reliable
+from approxkl.inference.inputs import Batch
+from approxkl.inference.intervals import confidence_interval, t_interval, token_values
+from approxkl.inference.sums import Sums
 from approxkl.io.reading import EXAMPLE, read_rollouts
 from approxkl.io.rollouts import Rollouts
 from approxkl.plot.charts import Panel, points
-from approxkl.simulation import contests, scores
+from approxkl.simulation import scores
 from approxkl.simulation.jobs import Job, Row, stream
 from approxkl.study.families import Positive
 from approxkl.study.figures.measures import measured
@@ -95,38 +97,40 @@ class LanguageModelStudy(Study):
 
 
 @dataclass(frozen=True)
-class _Batch:
+class _Sample:
     """The tokens of some prompts, and the exact KL at each."""
 
-    sample: Sample
+    batch: Batch
+    sums: Sums
     exact: Floats
 
     @classmethod
-    def of(cls, rollouts: Rollouts, prompts: list[Floats]) -> "_Batch":
+    def of(cls, rollouts: Rollouts, prompts: list[Floats]) -> "_Sample":
         rows = np.concatenate(prompts)
         groups = np.arange(len(prompts)).repeat(list(map(len, prompts)))
-        arrays = rollouts.logprob[rows], rollouts.ref_logprob[rows], rollouts.mask[rows]
-        sample = gather(*arrays, groups, on_policy=rollouts.on_policy)
-        return cls(sample, rollouts.exact_kl[rows][sample.batch.counted].astype(float))
+        batch = Batch.of(rollouts.logprob[rows], rollouts.ref_logprob[rows], rollouts.mask[rows])
+        return cls(batch, Sums.of(batch, groups), batch.tokens(rollouts.exact_kl[rows]))
 
     def values(self, estimator: Estimator) -> Floats:
         """Return a value for each token; but a user's per-batch estimator has only one."""
-        return self.exact if estimator.reads == "tokens" else self.sample.values(estimator)
+        if estimator.reads == "tokens":
+            return self.exact
+        return token_values(estimator, self.batch, self.sums)
 
     def estimate(self, estimator: Estimator) -> tuple[Any, Any, Any]:
         """Return the value, and the ends of its 95% interval."""
         if estimator.adapts:
-            found = judge(self.sample, estimator)
+            found = confidence_interval(estimator, self.batch, self.sums)
             return found.value, found.low, found.high
-        values, clusters = self.values(estimator), self.sample.clusters
+        values, clusters = self.values(estimator), self.sums.clusters
         value, stderr = clusters.mean(values) if values.ndim else (values, math.nan)
         return scores.Answers.around(value, stderr, clusters.count)[:3]
 
 
 def _prompts(rollouts: Rollouts) -> list[Floats]:
     """Return each prompt's rows. Without two prompts to draw from, each row stands alone."""
-    arrays = rollouts.logprob, rollouts.ref_logprob, rollouts.mask, rollouts.groups
-    clusters = gather(*arrays, exact_kl=rollouts.exact_kl).clusters
+    batch = Batch.of(rollouts.logprob, rollouts.ref_logprob, rollouts.mask)
+    clusters = Sums.of(batch, rollouts.groups, exact_kl=rollouts.exact_kl).clusters
     rows, prompt = np.flatnonzero(rollouts.mask.any(axis=1)), clusters.cluster
     if prompt is None or clusters.count < 2:
         return list(rows[:, None])
@@ -137,27 +141,30 @@ def _prompts(rollouts: Rollouts) -> list[Floats]:
 def _whole_rows(
     rollouts: Rollouts, prompts: list[Floats], estimators: Mapping[str, Estimator]
 ) -> list[Row]:
-    batch, rows = _Batch.of(rollouts, prompts), []
-    clusters = batch.sample.clusters
-    truth = clusters.mean(batch.exact)[0]
-    size = {"sequences": clusters.lengths.size, "tokens": batch.sample.size}
+    sample, rows = _Sample.of(rollouts, prompts), []
+    batch, sums, clusters = sample.batch, sample.sums, sample.sums.clusters
+    truth = clusters.mean(sample.exact)[0]
+    size = {"sequences": clusters.lengths.size, "tokens": int(sums.tokens)}
     for one in estimators.values():
-        values = batch.values(one)
+        values = sample.values(one)
         if values.ndim == 0:
             row = {"reliable": False, "mean": float(values), "bias": values - truth}
             row["bias_se"] = _jackknife_error(one, rollouts, prompts)
         else:
-            found = judge(batch.sample, one, values=None if one.is_blend else values)
-            # The row measures a bias, so one is no reason to distrust it.
-            found = replace(found, doubts=tuple(d for d in found.doubts if d.code != "biased"))
+            if one.is_blend:
+                found = confidence_interval(one, batch, sums)
+            else:
+                found = t_interval(values, sums)
+            diagnostics = diagnose(one, batch, sums, found, rollouts.on_policy)
             row = {
-                "reliable": bool(found.is_reliable),
+                # The row measures a bias, so one is no reason to distrust it.
+                "reliable": bool(is_reliable(d for d in diagnostics if d.code != "biased")),
                 "low": float(found.low),
                 "high": float(found.high),
                 "mean": float(found.value),
                 "mean_se": float(found.stderr),
                 "bias": float(found.value) - truth,
-                "bias_se": clusters.mean(values - batch.exact)[1],
+                "bias_se": clusters.mean(values - sample.exact)[1],
                 "std": values.std(ddof=1),
                 "negative_fraction": (values < 0).mean(),
             }
@@ -171,8 +178,8 @@ def _jackknife_error(estimator: Estimator, rollouts: Rollouts, prompts: list[Flo
     if folds < 2:
         return math.nan
     for fold in range(folds):
-        batch = _Batch.of(rollouts, [rows for at, rows in enumerate(prompts) if at % folds != fold])
-        biases.append(batch.values(estimator) - batch.exact.mean())
+        kept = _Sample.of(rollouts, [rows for at, rows in enumerate(prompts) if at % folds != fold])
+        biases.append(kept.values(estimator) - kept.exact.mean())
     return float(np.std(biases) * math.sqrt(folds - 1))
 
 
@@ -195,8 +202,8 @@ def _resampled_rows(
     estimates, prompts_drawn = [], 0
     for _ in range(count):
         drawn = _draw_prompts(prompts, size, rng)
-        batch = _Batch.of(rollouts, drawn)
-        estimates.append([batch.estimate(one) for one in estimators.values()])
+        sample = _Sample.of(rollouts, drawn)
+        estimates.append([sample.estimate(one) for one in estimators.values()])
         prompts_drawn += len(drawn)
 
     is_biased = [_shows_bias(one, row, len(prompts)) for one, row in on_file]
@@ -210,7 +217,7 @@ def _resampled_rows(
         | scores.of_batches(own, sums[baseline], count)
         for (one, file), own in zip(on_file, sums, strict=True)
     ]
-    rows = contests.with_rmse_over_best(rows, contests.products(answers, truth), count, _EXACT)
+    rows = scores.with_rmse_over_best(rows, scores.error_products(answers, truth), count, _EXACT)
 
     for row, (one, file), has_bias in zip(rows, on_file, is_biased, strict=True):
         if has_bias:  # which is known only as well as the file knows it

@@ -24,7 +24,7 @@ from approxkl.distributions.base import UNKNOWN, Pair, stream_key
 from approxkl.simulation import scores
 from approxkl.simulation.jobs import Job, Row, stream
 from approxkl.simulation.moments import tally
-from approxkl.simulation.residues import without_residues
+from approxkl.simulation.scores import without_residues
 from approxkl.study.curves import curves, exact_row
 from approxkl.study.families import Positive
 from approxkl.study.figures.results import CURVES, Results
