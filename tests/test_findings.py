@@ -2,6 +2,7 @@
 
 import functools
 import math
+import tomllib
 
 import numpy as np
 import pytest
@@ -16,7 +17,20 @@ from approxkl.study.bundle import bundled
 from approxkl.training.gradients import Penalty
 from approxkl.training.grpo import Task, Trainer
 
-study = functools.cache(akl.run_study)
+# What is read from the shared run of these does not depend on the number of batches.
+FEW_BATCHES = ("auto", "control-variate", "language-model", "scoreboard")
+
+
+def keys_of(name):
+    """Return a bundled config without its prose, which quotes rows that a part of it lacks."""
+    keys = tomllib.loads(bundled()[name].read_text("utf-8"))
+    del keys["report"]
+    return keys
+
+
+@functools.cache
+def study(name):
+    return akl.run_study(keys_of(name) | {"replicates": 4} if name in FEW_BATCHES else name)
 
 
 def rows(name, query):
@@ -307,12 +321,13 @@ def test_families():
 
 
 def test_scoreboard():
-    sheet = study("scoreboard").headline[0].splitlines()
-    small, wider = (
-        next(line for line in sheet if name in line).split() for name in ("small shift", "wider p")
-    )
+    keys, names = keys_of("scoreboard"), ("small shift", "wider p")
+    pairs = [pair for pair in keys["pairs"] if pair["name"] in names]
+    sheet = akl.run_study(keys | {"pairs": pairs, "samples": 32}).headline[0].splitlines()
+    small, wider = (next(line for line in sheet if name in line).split() for name in names)
     # For a shift of 0.1, one draw's std / KL is 20 for k1, and √2 for k2, k3 and capped.
     assert small[4:8] == [f"{20 / 32**0.5:.2g}", *[f"{(2 / 32) ** 0.5:.2g}*"] * 3]
     assert wider.count("∞") == 2
-    sound = rows("scoreboard", "estimator == 'k1' and reliable")
+    sound = akl.run_study(keys | {"estimators": "k1"}).table.query("reliable")
+    assert len(sound)
     assert ((sound["rmse"] - sound["exact_rmse"]).abs() < 4.5 * sound["rmse_se"]).all()

@@ -17,7 +17,7 @@ from approxkl.distributions.categorical import CategoricalPair
 from approxkl.distributions.markov import MarkovPair
 from approxkl.distributions.pairing import GeneralPair
 from approxkl.simulation.jobs import Row
-from approxkl.simulation.residues import without_residues
+from approxkl.simulation.scores import without_residues
 from approxkl.study.figures.results import Results
 from approxkl.study.grids import CURVE_POINTS, Place, between, settings_in, sweeps_in
 from approxkl.study.pairs import PairConfig

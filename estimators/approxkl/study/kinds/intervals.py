@@ -22,9 +22,8 @@ from approxkl.io.reading import example_rollouts
 from approxkl.plot.charts import Chart, Panel, points
 from approxkl.simulation import populations
 from approxkl.simulation.batches import SimulationJob
-from approxkl.simulation.coverage import ESTIMATORS, CoverageJob
+from approxkl.simulation.coverage import ESTIMATORS, CoverageJob, Population
 from approxkl.simulation.jobs import Job, Row
-from approxkl.simulation.populations import Population
 from approxkl.study.figures.measures import KL_LABEL, measure_of, measured
 from approxkl.study.figures.results import SUBSET, Results, beside, highest
 from approxkl.study.figures.routine import ColumnFigure, WholeTable

@@ -14,7 +14,7 @@ from approxkl.distributions.categorical import CategoricalPair
 from approxkl.distributions.markov import MarkovPair, Tokens
 from approxkl.distributions.pairing import pair_of
 from approxkl.estimators import k1_of, k3_of
-from approxkl.inference.aggregation import Clusters
+from approxkl.inference.clusters import Clusters
 from approxkl.plot.charts import Panel, Scale, points
 from approxkl.simulation.jobs import Row, stream
 from approxkl.study.curves import Pairs, is_costly
