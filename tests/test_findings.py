@@ -109,6 +109,23 @@ def test_gaussian_marks_where_k3_becomes_worse_and_where_its_variance_is_infinit
         assert pair["true_kl"].max() == approx(10, rel=0.05)
 
 
+def test_a_finding_says_which_way_a_bias_goes():
+    shift = {"name": "shift", "q": akl.Normal(0, 1), "p": akl.Normal(1, 1)}
+    found = akl.run_study({"estimators": "k2", "samples": 10, "pairs": [shift]}).findings
+    # k2's mean is ½(KL² + Var log r), which is ½(¼ + 1) where the KL is ½.
+    assert "k2 reads too high by up to 25% of the KL, on “shift”." in found
+
+
+def test_a_finding_names_just_the_intervals_that_cover_too_seldom():
+    # k1 is Gaussian here, so its t interval is exact. k2's bias is about as large as its error.
+    shift = {"q": akl.Normal(0, 1), "p": akl.Normal(1, 1)}
+    keys = {"estimators": ["k1", "k2"], "samples": 64, "replicates": 400, "figures": "coverage"}
+    study = akl.run_study(keys | {"pairs": [shift]})
+    held = (study.table["coverage"] * 400).round()
+    assert (stats.binom.cdf(held, 400, 0.95) < 1e-3).tolist() == [False, True]
+    assert "the 95% interval covers too seldom for k2." in study.findings[0]
+
+
 def test_a_rare_token_hides_k3s_variance():
     [row] = rows("categorical", "estimator == 'k3' and `q.prob` == 5e-8").itertuples()
     assert row.exact_std == approx(0.1 / math.sqrt(5e-8), rel=1e-4) and not row.reliable
