@@ -1,4 +1,8 @@
-"""A figure as data, so that its CSV is exactly what is drawn."""
+"""A figure as data: a `Chart` has `Panel`s, and each of those has a table of `points`.
+
+Whoever makes a chart says only what it shows. Its scales, its layout, its legend, its CSV and its
+caption's key all follow from that, so none of them can disagree with what is drawn.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -35,7 +39,8 @@ def points(
     """Return a panel's data: `exact` is drawn as a line, and `measured` as points with errors.
 
     More columns are `x_error`; `low` and `high`, between which a point's bar runs; a `text` to
-    write beside a point or bar; and `alone`, for a series that no line may join.
+    write beside a point or bar; `alone`, for a series that no line may join; and `order`, for a
+    line that does not follow x.
     """
     columns = {"series": series, "x": x, "exact": exact, "measured": measured}
     columns |= {"error": error, "reliable": reliable, **more}
@@ -44,10 +49,12 @@ def points(
 
 @dataclass(frozen=True)
 class Panel:
-    """ "points" are never joined. In "dots" and "bars", x is a name and runs downwards.
+    """One pair of axes. Its `kind` says how its `points` are drawn.
 
-    The data of a "map" or a "heat" panel has a `y`. A map's cell shows the series that are in it,
-    and a heat cell has a `shade`, a `text` and `is_marked`.
+    - "lines" joins exact values along x, "points" joins nothing, and "steps" is a histogram.
+    - In "dots" and "bars", x is a name and runs downwards.
+    - "map" and "heat" have a cell for each x and `y`. A map's cell shows the series that are in it,
+      and a heat cell has a `shade`, a `text` and `is_marked`.
     """
 
     title: str
@@ -107,6 +114,7 @@ class Chart:
         return list(dict.fromkeys(name for panel in self.panels for name in panel.data["series"]))
 
     def table(self) -> pd.DataFrame:
+        """Return what is drawn, as the figure's CSV has it."""
         pieces = []
         for panel in self.panels:
             guides = [(name, x) for name, places in panel.marks.items() for x in places]

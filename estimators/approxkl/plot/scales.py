@@ -1,34 +1,39 @@
-"""Choosing scales and limits, which panels with the same label share, and writing the ticks."""
+"""Scales, limits and ticks.
 
-from collections.abc import Sequence
+A scale is linear or logarithmic, and nothing else. Panels whose axes have the same label are read
+against each other, so they share its scale and its limits.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-from matplotlib import rcParams, ticker
 from matplotlib.axis import Axis, XAxis
+from matplotlib.ticker import Locator, LogLocator, MaxNLocator, NullLocator
 
 from approxkl._arrays import Floats
 from approxkl.plot.charts import Panel, Scale
-from approxkl.plot.style import Style, inches, line_height
+from approxkl.plot.style import Style, line_height, text_width
 from approxkl.tables.numbers import typeset
 
 _LOG_FROM = {"log": 0.5, "auto": 1.25}  # the decades that values must span
 _RUN_OFF = 100  # an exact line may leave the panel this far beyond the measured points
 _MARGIN = 0.06
 _DECIMALS = 1e-4, 1e5  # an axis with a tick beyond these has powers of ten throughout
+_MOST_TICKS = 7
 
 
-def settled(panels: Sequence[Panel]) -> list[Panel]:
+def with_scales(panels: Sequence[Panel]) -> list[Panel]:
     """Return the panels with a linear or a log scale on each axis, and with limits."""
     result = []
     for panel in panels:
         if not panel.has_cells:
-            peers = [p for p in panels if (p.ylabel, p.has_cells) == (panel.ylabel, False)]
-            scale, limits = _of_values(panel, [panel] if panel.has_own_scale else peers)
+            peers = [p for p in panels if p.ylabel == panel.ylabel and not p.has_cells]
+            scale, limits = _y_axis(panel, [panel] if panel.has_own_scale else peers)
             panel = replace(panel, yscale=scale, ylim=panel.ylim or limits)
         if panel.kind in ("lines", "points"):
-            peers = [p for p in panels if (p.xlabel, p.kind) == (panel.xlabel, panel.kind)]
+            peers = [p for p in panels if p.xlabel == panel.xlabel and p.kind == panel.kind]
             x = _finite(*(p.data["x"] for p in peers))
             scale = _scale(panel.xscale, x)
             panel = replace(panel, xscale=scale, xlim=panel.xlim or _padded(x, scale))
@@ -36,23 +41,28 @@ def settled(panels: Sequence[Panel]) -> list[Panel]:
     return result
 
 
-def _of_values(panel: Panel, peers: list[Panel]) -> tuple[Scale, tuple[float, float]]:
+def _y_axis(panel: Panel, peers: list[Panel]) -> tuple[Scale, tuple[float, float]]:
     data = pd.concat([one.data for one in peers])
     levels = [level for one in peers for level in one.levels.values()]
-    values, seen = _finite(data["exact"], data["measured"], levels), _finite(data["measured"])
+    values = _finite(data["exact"], data["measured"], levels)
     scale = _scale(panel.yscale, values)
     if scale == "log":
-        if (seen := seen[seen > 0]).size:
+        seen = _finite(data["measured"][data["measured"] > 0])
+        if seen.size:
             values = values[values > 0].clip(seen.min() / _RUN_OFF, seen.max() * _RUN_OFF)
         return scale, _padded(_finite(values, levels), scale)
-    ends = [data["measured"] + sign * data["error"] for sign in (-1, 1)]
+
+    ends = [data["measured"] - data["error"], data["measured"] + data["error"]]
     ends += [data[end] for end in ("low", "high") if end in data]
-    zero = [0.0] * (panel.is_share or panel.kind == "bars")
-    values = _finite(values, *ends, zero)
+    values = _finite(values, *ends)
+    if panel.is_share or panel.kind == "bars":
+        values = np.append(values, 0.0)
     low, high = _padded(values.clip(0, 1) if panel.is_share else values, scale)
-    if panel.kind == "bars":  # they start at 0, and their figures need room
-        room = (0.3 if panel.is_share else 0.7) * (high - low) * ("text" in data)
-        return scale, (low if values.min() < 0 else 0, high + room)
+    if panel.kind == "bars":
+        if "text" in data:  # it is written beyond a bar's end
+            high += (0.3 if panel.is_share else 0.7) * (high - low)
+        if values.min() >= 0:
+            low = 0
     return scale, (low, high)
 
 
@@ -78,50 +88,56 @@ def _padded(values: Floats, scale: Scale) -> tuple[float, float]:
     return low - margin, high + margin
 
 
+@np.errstate(over="ignore", under="ignore")  # a locator looks one step beyond the limits
 def set_ticks(axis: Axis, length: float, style: Style, *, is_share: bool = False) -> None:
-    """Write an axis's ticks in one way throughout: as decimals, percentages or powers of ten."""
+    """Take the finest of matplotlib's locators whose labels keep apart on `length` inches."""
     low, high = sorted(axis.get_view_interval())
-    spacing = line_height() * (3.1 if isinstance(axis, XAxis) else 1.7)
-    for most in range(int(np.clip(length / spacing + 1, 3, 7)), 1, -1):
-        if axis.get_scale() == "log":
-            ticks = _log_ticks(low, high, most)
+    place = axis.get_transform().transform
+    inches_per_unit = length / np.ptp(place(np.array([low, high])))
+    last = min(high, 1.001) if is_share else high
+    for locator in _locators(axis.get_scale(), low, high):
+        ticks = np.asarray(locator.tick_values(low, high))
+        ticks = ticks[(low <= ticks) & (ticks <= last)]
+        if len(ticks) > _MOST_TICKS:
+            continue
+        texts = [style.text(text) for text in _tick_labels(ticks, is_share)]
+        if isinstance(axis, XAxis):
+            halves = np.array([text_width(text) + 0.7 * line_height() for text in texts]) / 2
+            needed = halves[1:] + halves[:-1]
         else:
-            nice = ticker.MaxNLocator(most, steps=[1, 2, 5, 10]).tick_values(low, high)
-            ticks = [t for t in nice if low <= t <= (min(high, 1.001) if is_share else high)]
-        texts = _written(ticks, is_share)
-        widest = max(map(inches, texts), default=0) if isinstance(axis, XAxis) else 0
-        if (widest + 0.04) * (len(ticks) - 0.5) < length:
+            needed = 1.15 * line_height()
+        if (np.diff(place(ticks)) * inches_per_unit >= needed).all():
             break
-    axis.set_major_locator(ticker.FixedLocator(ticks))
-    lettered = list(map(style.letter, texts)) if rcParams["text.usetex"] else texts
-    axis.set_major_formatter(ticker.FixedFormatter(lettered))
-    axis.set_minor_locator(ticker.NullLocator())
+    axis.set_minor_locator(NullLocator())
+    axis.set_ticks(ticks, texts)
 
 
-def _written(ticks: list[float], is_share: bool) -> list[str]:
-    shown = [float(f"{100 * tick if is_share else tick:.10g}") for tick in ticks]
-    is_decimal = all(_DECIMALS[0] <= abs(tick) <= _DECIMALS[1] for tick in shown if tick)
-    texts = [
-        (f"{tick:,.12f}".rstrip("0").rstrip(".") if is_decimal else _as_power(tick))
-        if tick
-        else "0"
-        for tick in shown
-    ]
-    return [typeset(text) + "%" * is_share for text in texts]
+def _locators(scale: str, low: float, high: float) -> Iterator[Locator]:
+    """Yield ever coarser locators. Those of a log scale all have a tick at 1."""
+    if scale != "log":
+        for bins in range(_MOST_TICKS, 0, -1):
+            yield MaxNLocator(bins, steps=[1, 2, 5, 10], min_n_ticks=min(bins, 2))
+        return
+    decades, unthinned = np.log10(high) - np.log10(low), 100
+    if decades < 4:
+        yield LogLocator(subs=(1, 2, 5), numticks=unthinned)
+        yield LogLocator(subs=(1, 3), numticks=unthinned)
+    for stride in (1, 2, 3, 4, 5, 10, 20, 50, 100, 200, 300):
+        yield LogLocator(base=10.0**stride, numticks=unthinned)
 
 
-def _log_ticks(low: float, high: float, most: int) -> list[float]:
-    first, last = int(np.floor(np.log10(low))), int(np.ceil(np.log10(high)))
-    for factors in ((1, 2, 5), (1, 3), (1,)):
-        ticks = [factor * 10.0**power for power in range(first, last + 1) for factor in factors]
-        ticks = [tick for tick in ticks if low <= tick <= high]
-        is_decimal = _DECIMALS[0] < 2 * low and high < 2 * _DECIMALS[1]
-        if len(ticks) <= most and (is_decimal or last - first < 4):
-            return ticks
-    step = -(-len(ticks) // most)
-    return [tick for tick in ticks if round(np.log10(tick)) % step == 0]
+def _tick_labels(ticks: Floats, is_share: bool) -> list[str]:
+    """Write an axis in one way throughout: as decimals or as powers of ten."""
+    factor, unit = (100, "%") if is_share else (1, "")
+    values = [float(f"{factor * tick:.10g}") for tick in ticks]
+    is_decimal = all(_DECIMALS[0] <= abs(value) <= _DECIMALS[1] for value in values if value)
 
+    def written(value: float) -> str:
+        if value == 0:
+            return "0"
+        if is_decimal:
+            return f"{value:,.12f}".rstrip("0").rstrip(".")
+        mantissa, exponent = f"{value:.6e}".split("e")
+        return f"{float(mantissa):g}e{int(exponent)}"
 
-def _as_power(value: float) -> str:
-    mantissa, exponent = f"{value:.6e}".split("e")
-    return f"{float(mantissa):g}e{int(exponent)}"
+    return [typeset(written(value)) + unit for value in values]

@@ -1,4 +1,8 @@
-"""Numbers as a paper prints them, and as one quotes them by name."""
+"""Numbers as a paper prints them, and as one quotes them by name.
+
+A `Number` is a float that remembers how it was rounded, so a finding, a table and a LaTeX macro all
+print the same digits, while arithmetic on it keeps the full value.
+"""
 
 import re
 from collections.abc import Mapping
