@@ -17,6 +17,9 @@ from matplotlib.text import Text
 from pytest import approx
 
 import approxkl as akl
+from approxkl.plot.charts import Chart, Look, Panel, points
+from approxkl.plot.drawing import draw_chart
+from approxkl.plot.style import Style
 from approxkl.simulation.scores import share
 from approxkl.study.bundle import bundled
 
@@ -191,6 +194,20 @@ def stored(name):
     return akl.read_study(ROOT / "results" / name)
 
 
+def legible_texts(figure):
+    """Return a figure's texts, having checked that none is cut off or lies on another."""
+    figure.draw_without_rendering()
+    texts = [one for one in figure.findobj(Text) if one.get_visible() and one.get_text()]
+    boxes, page = {text: text.get_window_extent() for text in texts}, figure.bbox.padded(2)
+    for text, box in boxes.items():
+        assert page.contains(*box.min) and page.contains(*box.max), text
+    # A box is larger than its ink, and far larger if the text slants.
+    inks = {text: box.padded(-1) for text, box in boxes.items() if text.get_rotation() % 90 == 0}
+    for one, other in itertools.combinations(inks, 2):
+        assert not inks[one].overlaps(inks[other]), (one, other)
+    return texts
+
+
 @pytest.mark.parametrize("name", bundled())
 def test_bundled_figures_keep_the_rules(name):
     study = stored(name)
@@ -216,15 +233,33 @@ def test_bundled_figures_keep_the_rules(name):
                     if one.is_sideways
                     else ax.get_ylim() == bx.get_ylim()
                 )
-        figure.draw_without_rendering()
-        for text in (one for one in figure.findobj(Text) if one.get_visible() and one.get_text()):
-            assert text.get_fontsize() >= 8 and not re.search(
-                r"\b(q|p|sampler)\.[a-z]|…", text.get_text()
-            )
-            box = text.get_window_extent()
-            assert figure.bbox.padded(2).contains(*box.min) and figure.bbox.padded(2).contains(
-                *box.max
-            ), text
+        for text in legible_texts(figure):
+            assert text.get_fontsize() >= 8
+            assert not re.search(r"\b(q|p|sampler)\.[a-z]|…", text.get_text())
+
+
+@pytest.mark.parametrize(
+    ("name", "figure", "width", "font_size"),
+    [
+        ("categorical", "spread", 3.3, 8),  # a long label of x
+        ("sequences", "sequence-gradient", 3.3, 8),  # long titles, and two labels of y
+        ("gradients", "choices-2-vocabulary", 6.25, 12),  # a long heading
+        ("schulman", "published", 6.25, 12),  # long figures beside bars
+        ("convergence", "best", 2.6, 10),
+    ],
+)
+def test_text_fits_a_narrow_figure_and_a_large_font(name, figure, width, font_size):
+    drawn = stored(name).figure(figure, width=width, font_size=font_size)
+    assert {text.get_fontsize() for text in legible_texts(drawn)} == {font_size}
+    assert drawn.get_figwidth() == width
+
+
+def test_an_interval_with_no_end_runs_off_its_panel():
+    data = points("", [1, 2], measured=[1.0, 2.0], low=[0.5, 1.0], high=[3.0, math.inf])
+    chart = Chart("a", "", [Panel("", data, "x", "y")], looks={"": Look("#000000")})
+    [ax] = draw_chart(chart, Style(), "", "").axes
+    bars = [ends[:, 1].tolist() for ends in ax.collections[0].get_segments()]
+    assert bars == [[0.5, 3], approx([1, ax.get_ylim()[1]])] and ax.get_ylim()[1] > 3
 
 
 @pytest.mark.filterwarnings("error::UserWarning")

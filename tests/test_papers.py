@@ -19,8 +19,15 @@ import approxkl as akl
 from approxkl.simulation.batches import SimulationJob
 from approxkl.tables.escaping import latex
 
-CONFIG = tomllib.loads(SMALL)
+ONE_PAIR = SMALL.rpartition("[[pairs]]")[0]
+CONFIG = tomllib.loads(ONE_PAIR)
 GAUSSIAN = ROOT / "results/gaussian"
+STUDY = object()  # stands for the small study's folder
+
+
+@pytest.fixture(scope="module")
+def gaussian():
+    return akl.read_study(GAUSSIAN)
 
 
 @pytest.fixture
@@ -29,7 +36,8 @@ def no_sampling(monkeypatch):
         raise AssertionError("it sampled")
 
     monkeypatch.setattr(SimulationJob, "run", refuse)
-    monkeypatch.setattr("approxkl.study.kinds.moments.side_tables.stream", refuse)
+    for module in ("draws", "means"):
+        monkeypatch.setattr(f"approxkl.study.kinds.moments.{module}.stream", refuse)
 
 
 def legend(figure):
@@ -66,8 +74,8 @@ def test_the_first_releases_folders_are_redrawn(no_sampling):
     assert list(drawn) == approx(bins.x[bins.panel == bins.panel.iloc[0]].tolist())
 
 
-def test_a_part_keeps_its_crossing_its_band_and_its_colours(no_sampling):
-    study = akl.read_study(GAUSSIAN)
+def test_a_part_keeps_its_crossing_its_band_and_its_colours(no_sampling, gaussian):
+    study = gaussian
     figure = study.figure("spread", pairs=["wider p"], estimators=["k1", "k3"], width=3.3)
     [ax] = figure.axes
     assert figure.get_figwidth() == 3.3 and r"\begin{figure}" in figure.snippet
@@ -102,14 +110,12 @@ def test_only_a_label_is_maths_and_it_reaches_the_caption(tmp_path, pdflatex):
     pdflatex(tmp_path, r"\input{figs/spread.tex}")
 
 
-def test_maths_that_matplotlib_takes_compiles_without_more_packages(tmp_path, pdflatex):
+def test_maths_that_matplotlib_takes_compiles_without_more_packages(tmp_path, pdflatex, gaussian):
     labels = {
         "k1": r"$\text{KL}_1 D_\text{a_b 5\%} \operatorname{Var} \mathbb{E} \boldsymbol{\mu}$",
         "k2": r"$λ \lesssim \dfrac{1}{2} \binom{n}{2} \overset{a}{=} é \mathscr{L} \sigma$",
     }
-    figure = akl.read_study(GAUSSIAN).figure(
-        "bias", pairs="wider p", labels=labels, out=tmp_path / "figs"
-    )
+    figure = gaussian.figure("bias", pairs="wider p", labels=labels, out=tmp_path / "figs")
     assert r"${\textrm{KL}}_1" in figure.snippet
     for preamble in ("", r"\usepackage{amsmath,amssymb}"):
         pdflatex(tmp_path, r"\listoffigures\input{figs/bias.tex}", preamble=preamble)
@@ -186,31 +192,32 @@ def test_the_command_writes_four_files_and_replaces_only_its_own(cli, no_samplin
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ([GAUSSIAN, "sprad"], "did you mean 'spread'"),
-        ([GAUSSIAN, "spread", "--pair", "mean shif"], "did you mean 'mean shift'"),
-        ([GAUSSIAN, "spread", "--estimator", "k4"], "unknown estimator"),
-        ([GAUSSIAN, "spread", "--width", "240"], "inches"),
-        ([GAUSSIAN, "spread", "--font", "Nonesuch"], "not installed"),
-        ([GAUSSIAN, "spread", "--label", "k3=$k_$"], "not valid maths"),
-        ([GAUSSIAN, "spread", "--label", "k4=x"], "nothing is called 'k4'"),
-        ([GAUSSIAN, "spread", "--label", "k3"], "NAME=VALUE"),
-        ([GAUSSIAN, "spread", "--name", "../x"], "letters"),
+        ([STUDY, "sprad"], "did you mean 'spread'"),
+        ([STUDY, "spread", "--pair", "shif"], "did you mean 'shift'"),
+        ([STUDY, "spread", "--estimator", "k4"], "unknown estimator"),
+        ([STUDY, "spread", "--width", "240"], "inches"),
+        ([STUDY, "spread", "--font", "Nonesuch"], "not installed"),
+        ([STUDY, "spread", "--label", "k3=$k_$"], "not valid maths"),
+        ([STUDY, "spread", "--label", "k4=x"], "nothing is called 'k4'"),
+        ([STUDY, "spread", "--label", "k3"], "NAME=VALUE"),
+        ([STUDY, "spread", "--name", "../x"], "letters"),
         ([GAUSSIAN.parent, "spread"], "one study's folder, such as"),
         (["absent", "spread"], "no such folder"),
         ([ROOT / "results/scoreboard", "scoreboard", "--width", "3"], "needs a width of"),
         ([ROOT / "results/grpo", "drift", "--estimator", "k3-loss"], "shows nothing"),
     ],
 )
-def test_bad_requests_are_named_and_write_nothing(cli, arguments, words):
+def test_bad_requests_are_named_and_write_nothing(cli, small_results, arguments, words):
+    arguments = [small_results / "study" if one is STUDY else one for one in arguments]
     status, _, error = cli("figure", *arguments)
     assert status == 2 and words in error and not snapshot(".")
 
 
-def test_a_folder_survives_windows_but_not_an_edit(tmp_path):
+def test_a_folder_survives_windows_but_not_an_edit(tmp_path, gaussian):
     folder = shutil.copytree(GAUSSIAN, tmp_path / "gaussian")
     table, text = folder / "table.csv", (GAUSSIAN / "table.csv").read_text("utf-8")
     table.write_text(text, "utf-8-sig", newline="\r\n")
-    pd.testing.assert_frame_equal(akl.read_study(folder).table, akl.read_study(GAUSSIAN).table)
+    pd.testing.assert_frame_equal(akl.read_study(folder).table, gaussian.table)
     table.write_text(text.replace("True", "False", 1), "utf-8")
     with pytest.raises(ValueError, match=r"table\.csv was edited"):
         akl.read_study(folder)
@@ -283,7 +290,7 @@ def test_latex_table_never_merges_rows():
 def test_any_name_compiles_with_labels_of_its_own(cli, pdflatex):
     names = ["kl_0.1", "kl-0-1", "kl 0 1", "実験", "опыт", "run", "run-2", "50% #1"]
     for name in names:
-        Path(f"{name}.toml").write_text(SMALL, "utf-8")
+        Path(f"{name}.toml").write_text(ONE_PAIR, "utf-8")
     assert cli("run", *(f"{name}.toml" for name in names))[0] == 0
     snippets = {
         n: "".join(p.read_text("utf-8") for p in Path("results", n).glob("*.tex")) for n in names

@@ -61,7 +61,7 @@ class Trace:
             low, high = np.clip([column("low"), column("high")], *panel.ylim or (-np.inf, np.inf))
             self.bars = np.array([self.measured - low, high - self.measured]).clip(0)
         else:
-            self.bars = np.where(is_point, [_on_scale(column("error"))] * 2, np.nan)
+            self.bars = np.where(is_point, np.tile(_on_scale(column("error")), (2, 1)), np.nan)
         self.has_bars = np.isfinite(self.bars).any()
 
         # No line can be right for a series whose exact values are all infinite.
@@ -250,7 +250,7 @@ def _annotate(panel: Panel, ax: Axes, trace: Trace, style: Style) -> None:
 
 
 def _share_of_panel(ax: Axes, point: tuple[float, float]) -> Floats:
-    return (ax.transData + ax.transAxes.inverted()).transform(point)
+    return np.asarray((ax.transData + ax.transAxes.inverted()).transform(point))
 
 
 def _bars(panel: Panel, ax: Axes, trace: Trace, look: Look, hatch: str) -> Patch:

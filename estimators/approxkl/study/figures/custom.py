@@ -38,7 +38,7 @@ from approxkl.study.figures.measures import (
 from approxkl.study.figures.results import titles
 from approxkl.study.figures.summaries import Best, Pivot
 from approxkl.study.grids import plain
-from approxkl.study.kinds.moments import draws, side_tables
+from approxkl.study.kinds.moments import draws
 from approxkl.tables.sheets import for_a_column
 
 _MOST_INSIDE, _MOST_ENTRIES = 6, 20  # of a legend within the axes, and of one beside them
@@ -205,7 +205,7 @@ def plot_values(
         message = f"left out {listed(left_out)}: a per-batch estimator has no value for each draw"
         warnings.warn(message, stacklevel=2)
     warn_if_unknown(pair)
-    bins = side_tables.histogram(pair, per_draw, size, np.random.default_rng(rng))
+    bins = draws.binned_draws(pair, per_draw, size, np.random.default_rng(rng))
     panel = draws.histogram("", pd.DataFrame(bins), pair.kl)
     return _draw(panel, ax, _looks(panel.data["series"]), key={})
 
@@ -220,8 +220,8 @@ def _draw(
         size = (9, 4.6) if len(looks) > _MOST_INSIDE else (5, 3.4)
         ax = pyplot.subplots(figsize=size, layout="constrained")[1]
     [panel], style = with_scales([panel]), Style(honours_rc=True)
-    width, height = ax.bbox.size / ax.figure.dpi
-    legend = draw_panel(panel, ax, looks, style, (width, height))
+    inches = ax.bbox.width / ax.figure.dpi, ax.bbox.height / ax.figure.dpi
+    legend = draw_panel(panel, ax, looks, style, inches)
     if key:
         legend = {name: handle_for(look) for name, look in key.items()}
     entries = list(legend.items())
@@ -337,7 +337,7 @@ def _tidied(table: pd.DataFrame, kept: Sequence[str] = ()) -> pd.DataFrame:
 def _swept_columns(table: pd.DataFrame) -> list[str]:
     """Return the columns of swept parameters. A study's table has them just after `parameter`."""
     named, swept = set(table.get("parameter", ())), list[str]()
-    for before, column in pairwise([None, *table]):
+    for before, column in pairwise(["", *table]):
         follows = "parameter" in table and before in ("parameter", *swept)
         is_placed = follows and column not in ("true_kl", "samples")
         if _is_numeric(table[column]) and (is_placed or column in named or "." in str(column)):
