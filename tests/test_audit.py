@@ -258,3 +258,12 @@ def test_two_files_of_one_step_are_told_apart_in_the_table(cli, monkeypatch):
 @pytest.mark.parametrize("shift", [3, 8, 30])
 def test_a_far_pair_has_no_finding_though_its_mean_of_r_is_low(shift):
     assert not findings(*drawn(akl.Normal(0, 1), akl.Normal(shift, 1), (64, 64)))
+
+
+def test_a_long_run_shows_every_other_step_and_the_first_with_a_finding(cli):
+    for step in range(22):
+        q, p = (P, Q) if step == 7 else (Q, P)
+        np.savez(f"step_{step}.npz", logprob=q[::8], ref_logprob=p[::8], mask=MASK[::8])
+    title, *rest = cli("audit", ".")[1].splitlines()
+    shown = [int(line.split()[0]) for line in rest if line[:1].isdigit()]
+    assert shown == sorted([*range(0, 22, 2), 7, 21]) and "13 are shown" in title

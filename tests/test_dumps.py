@@ -639,3 +639,19 @@ def test_a_step_is_on_policy_only_if_all_its_rows_and_shards_are(cli, monkeypatc
     TOKENS.assign(step=ROW // 8, on_policy=ROW > 0).to_csv("a.csv")
     report(cli, "run"), report(cli, "a.csv")
     assert flags == [True, False, False, False, True]
+
+
+def test_each_step_of_a_file_has_its_own_name_and_notes(cli):
+    records = [one | {"step": row // 8} for row, one in enumerate(RAGGED)]
+    records[0]["group"] = ""
+    Path("a.jsonl").write_text(lines(records))
+    first, second = report(cli, "a.jsonl")["steps"]
+    assert [first["source"], second["source"]] == ["a.jsonl, step 0", "a.jsonl, step 1"]
+    assert first["notes"][0].startswith("group is not used") and second["notes"] == []
+    assert second["fields"]["group"] == "group"
+
+
+def test_rows_of_their_own_lengths_may_end_in_sure_tokens():
+    rows = [[-1.5] * (3 + row) + [0.0] * (row % 7) for row in range(16)]
+    Path("a.jsonl").write_text(lines({"logprob": row, "ref_logprob": row} for row in rows))
+    assert akl.read_rollouts("a.jsonl").mask.sum(axis=1).tolist() == list(map(len, rows))
