@@ -13,7 +13,7 @@ from approxkl.study.kinds.intervals import summary, with_ratios
 from approxkl.tables.sheets import to_markdown
 
 config = Path(__file__).with_suffix(".toml")
-study = load(config).study
+study = load(config)
 table = akl.run_study(config, out=next(iter(sys.argv[1:]), None)).table
 table = with_ratios(Results.of(table, study.grids, {}, study.seed).table)
 

@@ -15,6 +15,7 @@ from approxkl import Categorical, MarkovPolicy, Normal
 from approxkl.distributions.markov import Tokens
 from approxkl.distributions.pairing import pair_of
 from approxkl.simulation.coverage import population_of_pair
+from approxkl.simulation.jobs import stream
 
 REAL = akl.example_rollouts()
 ZIPF = Categorical(logits=-1.3 * np.log(np.arange(1, 1001)))
@@ -174,6 +175,14 @@ def test_a_mean_weight_just_above_one_is_harmless():
     assert akl.estimate(logprob, ref, mask=mask, sampler_logprob=logprob + noise).reliable
 
 
+@pytest.mark.parametrize(("mean", "is_flagged"), [(0.9994, True), (0.9996, False)])
+def test_a_mean_weight_that_is_clearly_below_one_matters_from_0_9995(mean, is_flagged):
+    logprob, ref = drawn(Normal(0, 1), Normal(0.3, 1), 2000)
+    weights = mean + 1e-3 * (-1) ** np.arange(2000)  # both means are over 17 errors below 1
+    result = akl.estimate(logprob, ref, sampler_logprob=logprob - np.log(weights))
+    assert ("weight-mean" in result.codes, result.reliable) == (is_flagged, not is_flagged)
+
+
 def test_notes_leave_the_interval_reliable():
     few = akl.estimate(*drawn(Normal(0, 1), Normal(0.3, 1), (8, 20)))
     cut = drawn(perturbed(ZIPF, 0.1).truncated(top_p=0.9), ZIPF, 4096)
@@ -287,15 +296,20 @@ def test_a_cell_is_blind_if_a_token_that_q_likes_is_expected_under_three_times(
 def test_the_study_agrees_with_estimate_on_each_batch():
     markov = {"family": "markov", "size": 2, "max_length": 48}
     pair = {"q": markov | {"stop": 0.1}, "p": markov | {"stop": 0.2}}
-    config = {"kind": "intervals", "pairs": pair, "clusters": 16, "replicates": 1000}
+    config = {"kind": "intervals", "pairs": pair, "clusters": 16, "replicates": 100, "seed": 0}
     table = akl.run_study(config).table.set_index(["aggregate", "estimator"])
-    batches = Tokens(pair_of(*EARLY)).draw(np.random.default_rng(0), (1000, 16))
+    rng = stream(0, population_of_pair(pair_of(*EARLY)).key, 16, 0)  # the study's own draws
+    batches = Tokens(pair_of(*EARLY)).draw(rng, (100, 16))
     for (aggregate, name), row in table.iterrows():
-        widths = [
-            np.ptp(akl.estimate(q, p, mask=mask, estimator=name, aggregate=aggregate).interval)
-            for q, p, _, mask in zip(*batches, strict=True)
-        ]
-        assert row["width"] == approx(np.mean(widths), abs=4 * math.sqrt(2) * stats.sem(widths))
+        options = {"estimator": name, "aggregate": aggregate, "groups": range(16)}
+        low, high = np.transpose(
+            [
+                akl.estimate(q, p, mask=mask, **options).interval
+                for q, p, _, mask in zip(*batches, strict=True)
+            ]
+        )
+        assert row["width"] == approx(np.mean(high - low))
+        assert row["coverage"] == np.mean((low <= row["true_kl"]) & (row["true_kl"] <= high))
     assert table["true_kl"].max() == approx(akl.kl(*EARLY))
 
 

@@ -61,11 +61,17 @@ def test_any_split_among_updates_and_meters_gives_one_result(aggregate, weighted
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_each_library_matches_prompts_across_widths(library, side):
     xp, meter = pytest.importorskip(library), akl.Meter()
-    for rows in filter(len, pieces(0)):
+    # jax compiles each step anew for each shape, so its parts have one size.
+    splits, parts = ([np.concatenate(pieces(0))], 2) if library == "jax.numpy" else (pieces(0), 3)
+    widths = [set() for _ in range(32)]
+    for rows in filter(len, splits):
         # Sorted by the prompt's length, the parts are padded to different widths.
-        for part in filter(len, np.array_split(rows[np.argsort(GROUPS[rows] % 7)], 3)):
+        for part in filter(len, np.array_split(rows[np.argsort(GROUPS[rows] % 7)], parts)):
             ids = padded([PROMPTS[row] for row in part], side)
             meter.update(*map(xp.asarray, (Q[part], P[part], MASK[part].astype(np.int32), ids)))
+            for group in GROUPS[part]:
+                widths[group].add(ids.shape[1])
+    assert max(map(len, widths)) > 1
     result, whole = meter.result(), akl.estimate(Q, P, mask=MASK, groups=GROUPS)
     assert result.clusters == 32
     assert_same(pickle.loads(pickle.dumps(meter)).result(), result)
@@ -127,6 +133,14 @@ def test_draws_and_text_labels():
     meter.update(Q[:100, 0], P[:100, 0], groups=labels[:100])
     meter.update(Q[100:, 0], P[100:, 0], groups=labels[100:])
     assert_same(meter.result(), akl.estimate(Q[:, 0], P[:, 0], groups=GROUPS))
+
+
+def test_the_confidence_sets_the_interval():
+    meter = akl.Meter()
+    meter.update(Q, P, MASK, GROUPS)
+    narrow, wide = meter.result(confidence=0.8), meter.result()
+    assert_same(narrow, akl.estimate(Q, P, mask=MASK, groups=GROUPS, confidence=0.8))
+    assert wide.interval[0] < narrow.interval[0] < narrow.interval[1] < wide.interval[1]
 
 
 def test_merge_changes_neither_and_reset_starts_a_step():

@@ -13,6 +13,7 @@ from test_markov import random_policies
 import approxkl as akl
 from approxkl import Categorical, MultivariateNormal, Normal
 from approxkl.distributions.gaussian import standard_normals
+from approxkl.distributions.pairing import pair_of
 from approxkl.simulation.batches import BLOCK
 
 SHIFT = Normal(0, 1), Normal(1, 1)
@@ -132,13 +133,29 @@ def test_every_column_equals_the_direct_computation(pair, samples, replicates):
     pd.testing.assert_frame_equal(streamed, table[:2], rtol=1e-8)
 
 
+def test_silent_misses_are_the_misses_that_estimate_does_not_warn_of():
+    pair, results = (Normal(0, 1), Normal(0, 2)), []
+
+    @akl.per_batch
+    def spy(logprob, ref_logprob):
+        options = {"estimator": "fitted", "groups": range(64), "on_policy": True}
+        for sides in zip(logprob, ref_logprob, strict=True):
+            results.append(akl.estimate(*sides, **options))
+        return logprob[:, 0]
+
+    row = akl.simulate(*pair, samples=64, replicates=300, estimators=["fitted", spy], rng=0).iloc[0]
+    missed = np.array([not one.interval[0] <= row.true_kl <= one.interval[1] for one in results])
+    warned = np.array([bool(one.warnings) for one in results])
+    assert (missed & warned).any() and (missed & ~warned).any()
+    assert (row.silent_misses, row.warned) == ((missed & ~warned).mean(), warned.mean())
+
+
 @pytest.mark.parametrize("pair", PAIRS)
 def test_one_seed_gives_one_result_for_any_workers(pair):
-    first, *others = (
-        akl.simulate(*pair, samples=3000, replicates=700, rng=1, workers=n) for n in (1, 2, 5)
-    )
+    size = {"samples": 3000, "replicates": 700 // pair_of(*pair).width}  # four parts or more
+    first, *others = (akl.simulate(*pair, **size, rng=1, workers=n) for n in (1, 2, 5))
     assert all(first.equals(other) for other in others)
-    assert not first.equals(akl.simulate(*pair, samples=3000, replicates=700, rng=2))
+    assert not first.equals(akl.simulate(*pair, **size, rng=2))
 
 
 def test_a_generator_gives_one_key():

@@ -17,7 +17,7 @@ from approxkl._core.rounding import percent, short
 from approxkl._core.text import listed, plural
 from approxkl.catalog.selection import as_estimator
 from approxkl.inference.diagnostics import diagnose, weights_are_too_high
-from approxkl.inference.estimation import Estimate
+from approxkl.inference.estimation import Estimate, summarise
 from approxkl.inference.inputs import Batch, is_sentinel
 from approxkl.inference.intervals import confidence_interval
 from approxkl.inference.sums import Excess, Sums, sum_batch
@@ -39,6 +39,14 @@ class Finding:
     @property
     def is_fault(self) -> bool:
         return self.code in FAULTS
+
+
+def estimate_from(name: str, batch: Batch, sums: Sums, on_policy: bool) -> Estimate:
+    """Take the last steps of `estimate`, so that several estimators share the first."""
+    estimator = as_estimator(name)
+    interval = confidence_interval(estimator, batch, sums)
+    diagnostics = diagnose(estimator, batch, sums, interval, on_policy)
+    return summarise(estimator, sums, interval, diagnostics)
 
 
 def marked_unreliable(estimate: Estimate, *findings: Finding | None) -> Estimate:
@@ -363,7 +371,7 @@ def _means_unlike(exact: Floats, batch: Batch) -> dict[str, float]:
     means, truth = {}, exact.mean()
     for name, values in (("k1", batch.terms.k1), ("k3", batch.terms.k3)):
         mean, error = values.mean(), (values - exact).std() / math.sqrt(exact.size)
-        codes = _flagged_codes(name, batch, sums)
+        codes = estimate_from(name, batch, sums, on_policy=True).codes
         allowed = (_SUSPECT if "ratio-mean" in codes else _CLEAR) * error
         allowed += _SLACK * truth + 2 * sums.rounding_bias
         # A heavy tail makes the mean low in most batches, with too small an error. k3's shows
@@ -372,10 +380,3 @@ def _means_unlike(exact: Floats, batch: Batch) -> dict[str, float]:
         if abs(mean - truth) > allowed and (mean > truth or not may_be_low):
             means[name] = float(mean)
     return means
-
-
-def _flagged_codes(name: str, batch: Batch, sums: Sums) -> set[str]:
-    estimator = as_estimator(name)
-    interval = confidence_interval(estimator, batch, sums)
-    diagnostics = diagnose(estimator, batch, sums, interval, on_policy=True)
-    return {one.code for one in diagnostics if one.is_flagged}

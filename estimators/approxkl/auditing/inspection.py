@@ -11,18 +11,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from approxkl._arrays import Array, Floats
-from approxkl._core.options import Aggregate
+from approxkl._core.checks import Aggregate
 from approxkl._core.text import plural
 from approxkl.auditing import findings
 from approxkl.auditing.alignment import misaligned
-from approxkl.auditing.findings import Finding, Placeholder, marked_unreliable, placeholder_in
+from approxkl.auditing.findings import (
+    Finding,
+    Placeholder,
+    estimate_from,
+    marked_unreliable,
+    placeholder_in,
+)
 from approxkl.auditing.result import Audit, Gap
 from approxkl.catalog.selection import as_estimator
 from approxkl.inference.clusters import Labels, numbered
-from approxkl.inference.diagnostics import diagnose
-from approxkl.inference.estimation import Estimate, summarise
 from approxkl.inference.inputs import Batch
-from approxkl.inference.intervals import confidence_interval, exact_mean, token_values
+from approxkl.inference.intervals import exact_mean, token_values
 from approxkl.inference.sums import Sums
 from approxkl.io.fields import is_named_as
 from approxkl.io.padding import is_scored
@@ -96,7 +100,7 @@ def _audit(
         return batch, Sums.of(batch, groups, aggregate, length, rollouts.exact_kl)
 
     batch, sums = summed(mask)
-    estimates = {name: _estimate(name, batch, sums, on_policy) for name in _NAMED}
+    estimates = {name: estimate_from(name, batch, sums, on_policy) for name in _NAMED}
     summary, without = _summary(rollouts, batch, sums), ""
     if clean is not mask:
         del batch, sums
@@ -106,11 +110,11 @@ def _audit(
     if sampler.logprob is not None:
         del batch, sums
         batch, sums = summed(clean, sampler.logprob)
-    best = _estimate("auto", batch, sums, on_policy)
+    best = estimate_from("auto", batch, sums, on_policy)
     cautions = findings.from_warnings(best, batch, sums, on_policy)
     del batch, sums
     if clean is not scored:
-        best = _estimate("auto", *summed(scored, sampler.logprob), on_policy)
+        best = estimate_from("auto", *summed(scored, sampler.logprob), on_policy)
 
     policy, reference = (side[clean] for side in sides)
     wrong_kind = findings.not_logprobs(rollouts, policy, reference, densities)
@@ -149,14 +153,6 @@ def _audit(
         gap=sampler.gap,
         **summary,
     )
-
-
-def _estimate(name: str, batch: Batch, sums: Sums, on_policy: bool) -> Estimate:
-    """Take the last steps of `estimate`, so that several estimators share the first."""
-    estimator = as_estimator(name)
-    interval = confidence_interval(estimator, batch, sums)
-    diagnostics = diagnose(estimator, batch, sums, interval, on_policy)
-    return summarise(estimator, sums, interval, diagnostics)
 
 
 def _refuse_gaps(rollouts: Rollouts) -> None:
@@ -271,5 +267,5 @@ def _gap(sampler: Floats, trainer: Floats, scored: Floats, groups: Array, on_pol
     tokens = int(sums.tokens)
     total = tokens - sums.impossible + sums.ratio.total
     squares = total + sums.ratio.total + sums.ratio.squares  # those sums are of weight − 1
-    auto, k3 = (_estimate(name, batch, sums, on_policy) for name in ("auto", "k3"))
+    auto, k3 = (estimate_from(name, batch, sums, on_policy) for name in ("auto", "k3"))
     return Gap(auto, k3, float(total / tokens), float(total**2 / squares), tokens)

@@ -15,7 +15,7 @@ import numpy as np
 
 from approxkl._arrays import Array, Floats, as_arrays, cast, namespace, to_numpy
 from approxkl._core import checks
-from approxkl._core.options import AGGREGATIONS
+from approxkl._core.checks import AGGREGATIONS
 from approxkl.catalog.auto import Mean
 from approxkl.inference.inputs import Reader, has_rows, padded
 
@@ -98,14 +98,14 @@ class Clusters:
         """Take each sequence's sum, or else the values of all tokens, laid end to end."""
         if values.shape[-1] > self.lengths.shape[-1]:
             values = np.add.reduceat(values, self.lengths.cumsum() - self.lengths, axis=-1)
-        parts = values * self.scale
+        influence = values * self.scale
         total = self.share.sum(axis=-1, keepdims=True)
-        mean = parts.sum(axis=-1, keepdims=True) / total
-        parts -= mean * self.share
-        parts /= total
+        mean = influence.sum(axis=-1, keepdims=True) / total
+        influence -= mean * self.share
+        influence /= total
         if self.cluster is not None:
-            parts = np.bincount(self.cluster, parts)
-        return Mean(mean[..., 0], parts)
+            influence = np.bincount(self.cluster, influence)
+        return Mean(mean[..., 0], influence)
 
     def mean(self, values: Floats) -> tuple[Floats, Floats]:
         """Return the aggregate and its standard error."""
@@ -119,8 +119,13 @@ def in_runs(clusters: Clusters, is_kept: Floats, row_sums: Sequence[Floats]) -> 
     GRPO lays a prompt's completions side by side. So each length of run is tried as a one-way
     random-effects model, and the likeliest is taken if it clearly beats independent rows.
     """
-    columns = {name: getattr(clusters, name)[:_ENOUGH] for name in ("lengths", "scale", "share")}
-    means = [replace(clusters, **columns).aggregate(sums[:_ENOUGH]) for sums in row_sums]
+    head = replace(
+        clusters,
+        lengths=clusters.lengths[:_ENOUGH],
+        scale=clusters.scale[:_ENOUGH],
+        share=clusters.share[:_ENOUGH],
+    )
+    means = [head.aggregate(sums[:_ENOUGH]) for sums in row_sums]
     scores = [
         mean.influence / mean.influence.std()
         for mean in means
@@ -132,7 +137,8 @@ def in_runs(clusters: Clusters, is_kept: Floats, row_sums: Sequence[Floats]) -> 
     for rows, places in layouts.items():
         for run in range(2, min(rows // _FEWEST, _LONGEST) + 1):
             if run <= _ANY_UP_TO or rows % run == 0:
-                penalty = _UNUSUAL * sum([rows % run > 0, rows < _USUAL_RUNS * run])
+                is_cut_short, are_few = rows % run > 0, rows < _USUAL_RUNS * run
+                penalty = _UNUSUAL * sum([is_cut_short, are_few])
                 support[run, rows] = _likelihood_ratio(scores, places[:_ENOUGH] // run) - penalty
     if max(support.values(), default=0) < _NEEDED[clusters.unit]:
         return replace(clusters, run=1)

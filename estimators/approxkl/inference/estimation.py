@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from approxkl._arrays import Array
 from approxkl._core import checks
-from approxkl._core.options import Aggregate
+from approxkl._core.checks import Aggregate
 from approxkl._core.rounding import span
 from approxkl._core.text import plural
 from approxkl.catalog.estimator import Estimator

@@ -15,7 +15,7 @@ import numpy as np
 
 from approxkl._arrays import Array, detach, is_traced, namespace, to_numpy
 from approxkl._core import checks
-from approxkl._core.options import Aggregate
+from approxkl._core.checks import Aggregate
 from approxkl._core.text import plural
 from approxkl.catalog.selection import as_estimator
 from approxkl.inference.clusters import Clusters, Labels, numbered

@@ -175,6 +175,7 @@ class SimulationJob:
         return -(-lane // span) * (self.replicates if self._pieces > 1 else 1)
 
     def _blocks(self, part: int) -> range:
+        """Return the numbers of a part's blocks. A lane is one large batch, or all small ones."""
         lane, span = self._lane
         lanes_before, place = divmod(part, -(-lane // span))
         start = lanes_before * lane
