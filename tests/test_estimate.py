@@ -94,6 +94,15 @@ def test_weights_correct_stale_draws(estimator):
     assert warned(result, "corrects which token")
 
 
+def test_a_fitted_error_also_counts_twice_the_largest_ratio():
+    logprob, ref = draws(Normal(0, 1), Normal(1, 1), 200)
+    k1, ratio = logprob - ref, np.expm1(ref - logprob)
+    slope = -stats.linregress(ratio, k1).slope
+    hidden = 2 * slope * (k1 + ratio)[ratio.argmax()] / 200
+    result = akl.estimate(logprob, ref, estimator="fitted")
+    assert result.stderr == pytest.approx(math.hypot(stats.sem(k1 + slope * ratio), hidden))
+
+
 def test_auto_says_what_it_chose():
     results = [
         akl.estimate(*draws(Normal(0, 1), Normal(shift, 1), 100_000)) for shift in (0.05, 0.7, 3)
