@@ -29,8 +29,7 @@ from approxkl.inference.inputs import Batch
 from approxkl.inference.intervals import exact_mean, token_values
 from approxkl.inference.sums import Sums
 from approxkl.io.fields import is_named_as
-from approxkl.io.padding import is_scored
-from approxkl.io.rollouts import Rollouts, place_of
+from approxkl.io.rollouts import Rollouts, is_scored, place_of
 
 _NAMED = ("k1", "k2", "k3")
 
