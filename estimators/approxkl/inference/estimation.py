@@ -23,7 +23,6 @@ from approxkl.inference.clusters import Clusters
 from approxkl.inference.diagnostics import Diagnostic, diagnose, is_reliable
 from approxkl.inference.inputs import Batch
 from approxkl.inference.intervals import Interval, confidence_interval
-from approxkl.inference.sample import judge as judge  # MOVED
 from approxkl.inference.sums import Sums
 
 _LOOSE = 3.0  # an upper end is explained if k1's error is this many times the value's
