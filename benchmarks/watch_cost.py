@@ -100,12 +100,13 @@ def run(name: str, top_p: float, is_watched: bool, size: argparse.Namespace) -> 
             save_strategy="no",
             disable_tqdm=True,
         )
+        stopwatch = Stopwatch()
         trainer = trl.GRPOTrainer(
             save_random_model(name, folder) if name in SHAPES else name,
             reward_funcs=lambda completions, **_: [float(len(text)) for text in completions],
             args=config,
             train_dataset=datasets.Dataset.from_dict({"prompt": PROMPTS * size.rows}),
-            callbacks=[stopwatch := Stopwatch()],
+            callbacks=[stopwatch],
         )
         trainer.remove_callback(transformers.PrinterCallback)
         if is_watched:

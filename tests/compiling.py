@@ -1,4 +1,9 @@
-"""Compile several functions as one graph, since each compilation costs seconds."""
+"""Ways to compile less often, since compiling takes most of these tests' time."""
+
+
+def in_one_piece(library, function):
+    """Jit for jax, which would otherwise compile each operation apart, for each new shape."""
+    return library.compile(function) if library.name == "jax" else function
 
 
 def compiled_together(library, functions, backend="inductor"):
@@ -21,6 +26,9 @@ def compiled_together(library, functions, backend="inductor"):
     else:
         torch = library.module
         torch.compiler.reset()
+        from torch._inductor import config
+
+        config.cpp.vec_isa_ok = True  # or it builds a trial program for each ISA
         compiled = torch.compile(each, fullgraph=True, backend=backend)
 
         def with_gradients(inputs, *shared):

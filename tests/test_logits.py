@@ -2,11 +2,12 @@
 
 import math
 import tracemalloc
+from functools import partial
 
 import mpmath
 import numpy as np
 import pytest
-from compiling import compiled_together
+from compiling import compiled_together, in_one_piece
 from conftest import ROOT
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import log_softmax, softmax
@@ -140,6 +141,7 @@ def test_top_k_is_unbiased_in_value_and_gradient(autograd):
     q, ref = np.array([0.8, 0.2]), autograd.array(np.log([0.5, 0.5]))
     xp = autograd.module if autograd.name == "torch" else autograd.module.numpy
 
+    @partial(in_one_piece, autograd)
     def expected_value(logits):
         logprob = logits - xp.log(xp.exp(logits).sum())
         values = akl.kl_top_k(
@@ -174,6 +176,7 @@ def test_top_k_keeps_its_value_and_gradient_on_stale_draws(autograd, estimator, 
     q, p, other = log_softmax(np.random.default_rng(0).normal(size=(3, 6)), axis=1)
     sampler, ref = other if is_stale else q, autograd.array(p)
 
+    @partial(in_one_piece, autograd)
     def expected_value(logprob):
         values = akl.kl_top_k(
             logprob,

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from compiling import compiled_together
+from compiling import compiled_together, in_one_piece
 from numpy.testing import assert_allclose, assert_array_equal
 
 import approxkl as akl
@@ -117,7 +117,7 @@ def test_a_traced_mask_of_other_values_gives_nan(autograd, formula):
         return formula(logprob, ref, mask=mask)
 
     mapped = autograd.module.vmap(partial(masked, logprob))
-    found = autograd.numpy((autograd.compile(mapped) if autograd.name == "jax" else mapped)(masks))
+    found = autograd.numpy(in_one_piece(autograd, mapped)(masks))
     assert_array_equal(found[:3], [[math.nan, math.nan, 0]] * 3)
     assert_allclose(found[3], autograd.numpy(masked(logprob, [1, 1, 0])), rtol=1e-5, strict=True)
     _, [slope] = compiled_together(autograd, [masked], "aot_eager")([logprob], masks[0])
@@ -185,7 +185,8 @@ def reparameterised(library, formula):
 
 @pytest.mark.parametrize("formula", [akl.k1, akl.k3])
 def test_plain_estimators_have_the_gradient_of_reparameterised_draws(autograd, formula):
-    slope = autograd.gradient(reparameterised(autograd, formula), autograd.array(0.0))
+    mean = in_one_piece(autograd, reparameterised(autograd, formula))
+    slope = autograd.gradient(mean, autograd.array(0.0))
     assert slope == pytest.approx(-0.1)
 
 
@@ -219,8 +220,5 @@ def test_a_reference_from_the_same_parameters_serves_once_detached_or_for_tokens
     penalty = compiled(autograd, lambda x: akl.kl_penalty(x, stop(2 * x)))
     assert_allclose(autograd.gradient(penalty, logprob), -LOGPROB)
     # Draws from a vocabulary cannot be reparameterised.
-    slopes = [
-        autograd.gradient(lambda x, f=f: top_k(x, f(2 * x), estimator="k3"), logprob)
-        for f in (stop, lambda x: x)
-    ]
-    assert_array_equal(*slopes)
+    heads = [lambda x, f=f: top_k(x, f(2 * x), estimator="k3") for f in (stop, lambda x: x)]
+    assert_array_equal(*(autograd.gradient(in_one_piece(autograd, one), logprob) for one in heads))

@@ -70,6 +70,14 @@ def test_it_computes_in_the_files_type_and_says_what_the_file_lacks(cli):
     assert would_log(cli, "trl-grpo", "a.pt")[1] and would_log(cli, "nemo-rl/k3", "a.pt")[1]
 
 
+def test_a_fixed_length_that_the_file_lacks_is_taken_as_its_width(cli):
+    sides = {"per_token_logps": OLD[:5], "ref_per_token_logps": REF[:5], "mask": MASK[:5]}
+    torch.save(sides, "a.pt")
+    Path("mine.toml").write_text('aggregate = "seq-mean-token-sum-norm"')
+    expected = float((k3(OLD) * MASK)[:5].sum(1).mean()) / MASK.shape[1]
+    assert would_log(cli, "mine.toml", "a.pt") == (approx(expected, rel=2e-5), True)
+
+
 def test_it_gives_what_the_real_trl_logged_on_a_second_pass(cli):
     pytest.importorskip("trl")
     from trainer import make_trainer, save_model

@@ -277,9 +277,21 @@ def test_conformance_fails_and_names_the_cause(function, cause):
     assert all(check.example for check in result.checks)
 
 
+def in_one_shape(function, library):
+    """Pad what jax is given, since it compiles each operation anew for each shape."""
+    if library != "jax" or isinstance(function, str):
+        return function
+    pad = Library("jax").module.numpy.pad
+
+    def padded(*sides):
+        length = sides[0].shape[1]
+        return function(*(pad(side, [(0, 0), (0, 2000 - length)]) for side in sides))[:, :length]
+
+    return padded
+
+
 def notes(function, library="numpy"):
-    if library == "jax" and callable(function):  # or it compiles each operation for each shape
-        function = Library("jax").compile(function)
+    function = in_one_shape(function, library)
     return {
         c.name: c.reason
         for c in akl.check_estimator(function, library=library).checks
@@ -299,8 +311,9 @@ def test_conformance_reports_what_the_gradient_descends(autograd):
     assert "descends KL(p‖q)" in notes(akl.k3, library=autograd.name)["gradient"]
     assert "zero" in notes(akl.k1, library=autograd.name)["gradient"]
     assert "gradient" not in notes(akl.kl_penalty, library=autograd.name)
-    k3 = autograd.compile(akl.k3) if autograd.name == "jax" else akl.k3
-    assert not akl.check_estimator(lambda a, b: k3(b, a), library=autograd.name).passed
+    flipped = in_one_shape(lambda a, b: akl.k3(b, a), autograd.name)
+    assert "flipped" in akl.check_estimator(flipped, library=autograd.name).checks[0].reason
+    assert not akl.check_estimator(flipped, library=autograd.name).passed
 
 
 def test_conformance_names_a_gradient_that_fails_at_extreme_ratios(autograd):

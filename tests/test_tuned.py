@@ -481,11 +481,15 @@ def test_a_stray_value_is_found_in_a_mask_s_last_block():
         akl.k3(np.zeros(10**6), 1.0, mask=mask)
 
 
-def test_a_traced_clip(autograd):
+@pytest.mark.parametrize(
+    ("backend", "names"),
+    [("inductor", ["k1"]), ("aot_eager", ["k2", "k3", "control_variate", "kl_penalty"])],
+)
+def test_a_traced_clip(autograd, backend, names):
+    """They all clip by one function, so code is generated for the simplest alone."""
     logprob, ref = (autograd.array(side, np.float32) for side in ([-1, -9, -2], [-1.5, -1, -8]))
-    names = "k1", "k2", "k3", "control_variate", "kl_penalty"
     functions = [lambda x, clip, f=FUNCTIONS[name]: f(x, ref, clip=clip) for name in names]
-    compiled, inputs = compiled_together(autograd, functions), [logprob] * len(names)
+    compiled, inputs = compiled_together(autograd, functions, backend), [logprob] * len(names)
     values, slopes = compiled(inputs, autograd.array(2.0))
     for name, function, value, slope in zip(names, functions, values, slopes, strict=True):
         eager = partial(function, clip=2.0)

@@ -11,7 +11,7 @@ from approxkl._core.text import aligned, printable, wrapped
 from approxkl.auditing.inspection import audit
 from approxkl.catalog.recipes import DEFAULTS, RECIPES, Recipe, placed, recipe
 from approxkl.cli.auditing import reading
-from approxkl.inference.result import headline
+from approxkl.inference.estimation import headline
 from approxkl.io.reading import read_whole
 from approxkl.io.rollouts import Rollouts
 from approxkl.training import explanation

@@ -11,7 +11,7 @@ import numpy as np
 from approxkl._arrays import Floats
 from approxkl.catalog.recipes import Recipe
 from approxkl.distributions.categorical import Categorical
-from approxkl.inference.aggregation import Clusters
+from approxkl.inference.clusters import Clusters
 from approxkl.io.fields import is_named_as
 from approxkl.io.rollouts import Rollouts
 from approxkl.training.gradients import PROBE, describe_gradient, expected_gradient

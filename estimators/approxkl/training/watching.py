@@ -20,9 +20,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from approxkl._arrays import Array, Floats, to_numpy
-from approxkl.inference.aggregation import Clusters
-from approxkl.inference.exact import exact_mean
-from approxkl.inference.groups import Labels, numbered
+from approxkl.inference.clusters import Clusters, Labels, numbered
+from approxkl.inference.intervals import exact_mean
 from approxkl.inference.meter import Meter, merged, readings
 from approxkl.io.recording import save
 from approxkl.training import trl_insides
