@@ -1,7 +1,10 @@
 """Interrupted runs, and runs on a real Dask cluster on loopback."""
 
+import contextlib
+import functools
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -20,6 +23,7 @@ from approxkl.study.bundle import bundled
 from approxkl.study.config import load
 
 LONG = SMALL.replace("samples = 500\nreplicates = 20", "samples = 6e6")
+LONG = LONG.replace('"spread"', '"aggregates"')  # which it lacks, so no time goes on drawing
 # Counts its calls, and hangs at the 30th block while the file `hang` exists.
 MINE = """
 import os, pathlib, time
@@ -106,9 +110,28 @@ def interrupt(number):
     return process.returncode, errors
 
 
+@pytest.fixture(scope="module")
+def interrupted(tmp_path_factory):
+    """Return a function that fills the working folder as a signal left it. Each is sent once."""
+
+    @functools.cache
+    def left_by(number):
+        with contextlib.chdir(tmp_path_factory.mktemp("interrupted")):
+            prepare()
+            Path("hang").touch()
+            return Path.cwd(), interrupt(number)
+
+    def copy(number):
+        folder, outcome = left_by(number)
+        shutil.copytree(folder, Path.cwd(), dirs_exist_ok=True)
+        return outcome
+
+    return copy
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_an_interrupted_run_resumes_and_writes_the_same_bytes(uninterrupted, prepared, number):
-    status, errors = interrupt(number)
+def test_an_interrupted_run_resumes_and_writes_the_same_bytes(uninterrupted, interrupted, number):
+    status, errors = interrupted(number)
     assert status == (130 if number == signal.SIGINT else -number) and "Traceback" not in errors
     assert snapshot("results") == {}
     errors, calls = finish(*RUN)
@@ -126,8 +149,8 @@ def test_an_interrupted_run_resumes_and_writes_the_same_bytes(uninterrupted, pre
         ("offset.txt", "0", "1"),
     ],
 )
-def test_nothing_is_reused_after_a_change(uninterrupted, prepared, name, old, new):
-    interrupt(signal.SIGKILL)
+def test_nothing_is_reused_after_a_change(uninterrupted, interrupted, name, old, new):
+    interrupted(signal.SIGKILL)
     Path(name).write_text(Path(name).read_text().replace(old, new))
     errors, calls = finish(*RUN)
     assert "resuming" not in errors and calls == uninterrupted[0]

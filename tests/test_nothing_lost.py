@@ -21,6 +21,7 @@ import approxkl as akl
 CONFIG = tomllib.loads(SMALL)
 TINY = """
 samples = 10
+estimators = "k1"
 figures = ["aggregates"]  # which this pair lacks, so no time goes on drawing
 
 [[pairs]]
@@ -71,9 +72,9 @@ def failing(step, error):
 @pytest.mark.parametrize("error", [OSError, KeyboardInterrupt, Killed])
 def test_a_failure_at_any_step_leaves_the_old_files_or_the_new(tmp_path, versions, error):
     outcomes = set()
+    akl.run_study(tiny(0), out=tmp_path / "first")
     for step in count():
-        out = tmp_path / str(step)
-        akl.run_study(tiny(0), out=out)
+        out = shutil.copytree(tmp_path / "first", tmp_path / str(step))
         with failing(step, error) as failures:
             akl.run_study(tiny(1), out=out)
         if not failures:

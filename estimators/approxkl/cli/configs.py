@@ -10,13 +10,8 @@ from approxkl.study.bundle import STARTER, bundled
 
 
 def list_studies(options: Namespace) -> None:
-    print(
-        printable(
-            aligned(
-                [[name, str(read_toml(path).get("title", ""))] for name, path in bundled().items()]
-            )
-        )
-    )
+    rows = [[name, str(read_toml(path).get("title", ""))] for name, path in bundled().items()]
+    print(printable(aligned(rows)))
 
 
 def new(options: Namespace) -> None:

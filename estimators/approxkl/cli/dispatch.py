@@ -29,9 +29,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (OSError, MemoryError) as error:
         return _fail(f"{error or 'out of memory'}. Earlier results are whole.", 1)
     except KeyboardInterrupt:
-        _fail(
-            "interrupted." + (" The same command resumes." if options.command == "run" else ""), 130
-        )
+        can_resume = options.command == "run"
+        _fail("interrupted. The same command resumes." if can_resume else "interrupted.", 130)
         sys.stdout.flush()
         os._exit(130)  # a plain exit would wait for the threads that are still computing
 

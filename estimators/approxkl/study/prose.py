@@ -54,7 +54,7 @@ class Quantity(Keys):
                 value, (share(rounded) if is_share else number(value, self.digits or 3)).text
             )
         found = measurement(value, rows[f"{self.of}_se"][at] / per[at], is_share=is_share)
-        return Number(value, found.text + "†" * (not is_trusted(rows, self.of)[at]))
+        return Number(value, found.text if is_trusted(rows, self.of)[at] else f"{found.text}†")
 
 
 class Headline(Keys):

@@ -33,6 +33,7 @@ def _for_json(value: Any) -> Any:
     return "-inf" if value == -math.inf else value
 
 
+@functools.cache
 def versions() -> dict[str, str]:
     ours = {"approxkl": approxkl.__version__, "python": platform.python_version()}
     return ours | {name: metadata.version(name) for name in _LIBRARIES}

@@ -38,7 +38,9 @@ class Keys(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, data: Any) -> Any:
-        for key in data if isinstance(data, dict) else ():
+        if not isinstance(data, dict):
+            return data
+        for key in data:
             if key not in cls.model_fields:
                 cure = checks.suggestion(str(key), cls.model_fields)
                 raise ValueError(f"unknown key {key!r}: {cure}")
