@@ -39,6 +39,13 @@ def test_bold_is_for_what_is_shown(values, errors, best):
     assert ("undecided" in akl.latex_table(table, "std", best="min")) == (not best)
 
 
+@pytest.mark.parametrize(("replicates", "best"), [(4, []), (5, ["a"])])
+def test_few_batches_must_clear_students_t(replicates, best):
+    # The gap is 3.13 errors. Student's 97.5% point is 3.18 with 4 batches, and 2.78 with 5.
+    table = pd.DataFrame({"estimator": ["a", "b"], "rmse": [1, 1.2], "rmse_se": [0, 0.07]})
+    assert bold(table.assign(true_kl=1, replicates=replicates)) == best
+
+
 def scaled(factor):
     """Its error is `factor` times k1's in every batch, and it has no exact moments."""
     return akl.per_batch(lambda a, b: 0.5 + factor * ((a - b).mean(axis=-1) - 0.5))

@@ -254,10 +254,34 @@ def test_text_fits_a_narrow_figure_and_a_large_font(name, figure, width, font_si
     assert drawn.get_figwidth() == width
 
 
+def drawn_alone(data, **options):
+    chart = Chart("a", "", [Panel("", data, "x", "y", **options)], looks={"": Look("#000000")})
+    return draw_chart(chart, Style(), "", "")
+
+
+@pytest.mark.parametrize(
+    ("ends", "is_share"),
+    [((0.1, 0.9), True), ((-3e4, 2e4), False), ((0.2, 9), False), ((1e-250, 1e250), False)],
+)
+def test_a_tick_says_its_value(ends, is_share):
+    [ax] = drawn_alone(points("", [1, 2], exact=ends), is_share=is_share).axes
+    plain = str.maketrans("−⁻⁰¹²³⁴⁵⁶⁷⁸⁹", "--0123456789", ",")
+    texts = [re.sub("^10(?=[⁻⁰¹²³⁴⁵⁶⁷⁸⁹])", "1e", tick.get_text()) for tick in ax.get_yticklabels()]
+    said = [float(text.translate(plain).replace("%", "e-2")) for text in texts]
+    assert len(said) > 2 and said == approx(ax.get_yticks(), rel=1e-9, abs=0)
+    assert all(text.endswith("%") == is_share for text in texts)
+
+
+def test_a_point_beyond_the_limits_gets_an_arrow():
+    figure = drawn_alone(points("", [1, 2, 3], measured=[-5, 0.5, 5]), ylim=(0, 1))
+    marks = {line.get_marker(): list(line.get_xdata()) for line in figure.axes[0].lines}
+    assert (marks["$↓$"], marks["o"], marks["$↑$"]) == ([1], [2], [3])
+    assert [text.get_text() for text in figure.legends[0].texts] == ["off the scale"]
+
+
 def test_an_interval_with_no_end_runs_off_its_panel():
     data = points("", [1, 2], measured=[1.0, 2.0], low=[0.5, 1.0], high=[3.0, math.inf])
-    chart = Chart("a", "", [Panel("", data, "x", "y")], looks={"": Look("#000000")})
-    [ax] = draw_chart(chart, Style(), "", "").axes
+    [ax] = drawn_alone(data).axes
     bars = [ends[:, 1].tolist() for ends in ax.collections[0].get_segments()]
     assert bars == [[0.5, 3], approx([1, ax.get_ylim()[1]])] and ax.get_ylim()[1] > 3
 

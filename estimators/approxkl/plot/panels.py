@@ -264,7 +264,7 @@ def _bars(panel: Panel, ax: Axes, trace: Trace, look: Look, hatch: str) -> Patch
 
 
 def _lengths(trace: Trace) -> Floats:
-    return np.where(np.isnan(trace.exact), trace.measured, trace.exact)
+    return np.asarray(np.where(np.isnan(trace.exact), trace.measured, trace.exact))
 
 
 def _label_bars(ax: Axes, trace: Trace, style: Style, width: float) -> None:

@@ -93,15 +93,13 @@ def to_markdown(sheet: Sheet) -> str:
     return "\n".join([markdown(sheet.caption), "", head, rule, *body, ""])
 
 
-def to_latex(sheets: Sequence[Sheet], label: str, cited_parts: int = 0) -> str:  # MOVED: last one
+def to_latex(sheets: Sequence[Sheet], label: str) -> str:
     """Write booktabs floats, cut by rows and by columns so that each fits a page."""
     floats = []
     for part, page in enumerate((page for sheet in sheets for page in _pages(sheet)), 1):
         if part % 10 == 0:  # LaTeX holds only so many floats
             floats.append(r"\clearpage")
         floats.append(_float(page, "table", "htbp", label, part))
-    more = "".join(f"\\label{{tab:{label}-{n + 1}}}\n" for n in range(part, cited_parts))  # MOVED
-    floats[-1] = floats[-1].replace(r"\medskip", more + r"\medskip")  # MOVED
     return "\n".join([_NEEDS, *floats])
 
 
