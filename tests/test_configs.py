@@ -14,7 +14,7 @@ from pandas.testing import assert_frame_equal
 from pytest import approx
 
 import approxkl as akl
-from approxkl.study.kinds.moments.views import VIEWS
+from approxkl.study.kinds.moments import FIGURES
 
 CONFIG = tomllib.loads(SMALL)
 NORMAL = 'q = { family = "normal", mean = 0, std = 1 }'
@@ -185,7 +185,7 @@ ODD_PAIRS = {
 @pytest.mark.parametrize("name", ODD_PAIRS)
 @pytest.mark.parametrize("samples", [1, [2, 50]])
 def test_every_figure_copes_with_an_odd_pair(name, samples):
-    figures = [figure for figure in VIEWS if figure not in ("published", "map")]
+    figures = [figure for figure in FIGURES if figure not in ("published", "map")]
     keys = {
         "estimators": ["k1", "k2", "k3", "auto"],
         "samples": samples,

@@ -19,7 +19,7 @@ import approxkl as akl
 from approxkl.catalog.built_in import BUILT_IN
 from approxkl.cli.arguments import parser
 from approxkl.io.fields import NAMES
-from approxkl.study.family import FAMILIES
+from approxkl.study.families import FAMILIES
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

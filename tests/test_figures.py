@@ -127,7 +127,7 @@ def test_a_hole_in_a_finding_would_be_seen(monkeypatch):
 
 @pytest.mark.parametrize("name", bundled())
 def test_generated_findings_are_few_and_have_no_keys(name):
-    findings = stored(name)._presenter._generated.findings
+    findings = stored(name)._draft.findings
     assert 0 < len(findings) <= 5
     assert not re.search(r"\b(q|p|sampler)\.[a-z]|[a-z]_[a-z]|NaN", " ".join(findings))
 
@@ -140,7 +140,7 @@ def test_many_estimators_differ_in_colour_and_in_grey():
     added = {name: blend(at / 13) for at, name in enumerate(names, 1)}
     pair = {"q": {"family": "bernoulli", "prob": 0.5}, "p": {"family": "bernoulli", "prob": 0.2}}
     pair["sweep"] = {"parameter": "p.prob", "values": [0.1, 0.2]}
-    looks = run(pair, figures="spread", added=added)._presenter.shown.charts[0].looks.values()
+    looks = run(pair, figures="spread", added=added)._shown.charts[0].looks.values()
     assert (
         len({one.colour for one in looks}) == len({(one.marker, one.dashes) for one in looks}) == 15
     )
@@ -211,7 +211,7 @@ def legible_texts(figure):
 @pytest.mark.parametrize("name", bundled())
 def test_bundled_figures_keep_the_rules(name):
     study = stored(name)
-    for chart in study._presenter.shown.charts:
+    for chart in study._shown.charts:
         figure, count = study.figures[chart.name], len(chart.panels)
         assert figure.snippet == (ROOT / "results" / name / f"{chart.name}.tex").read_text("utf-8")
         assert count <= 6 and chart.point and figure.caption.startswith(chart.point)

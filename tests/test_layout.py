@@ -37,7 +37,7 @@ def test_imports_point_one_way():
         "cli": 10,
     }
     package, graph = Path(akl.__file__).parent, {}
-    for path in package.rglob("[!_]*.py"):
+    for path in package.glob("**/*.py"):
         name = ".".join(path.relative_to(package).with_suffix("").parts)
         graph[name] = {
             f"{node.module}.{alias.name}".removeprefix("approxkl.")
@@ -49,6 +49,8 @@ def test_imports_point_one_way():
         room = name.split(".")[0]
         rooms = {other.split(".")[0] for other in imported} & floors.keys() - {room}
         assert all(floors[other] < floors.get(room, 0) for other in rooms), name
+        if name.startswith("study.figures."):  # they read tables, and compute nothing
+            assert rooms <= {"_core", "plot", "tables"}, name
         if name.startswith(("plot.", "tables.")):  # they know no estimator and no study
             assert rooms <= {"_core", "_arrays", "tables"}, name
     modules = {

@@ -2,9 +2,9 @@
 from .auditing.findings import Finding as Finding
 from .auditing.inspection import audit as audit
 from .auditing.result import Audit as Audit
-from .catalog.frameworks import recipe as recipe
 from .catalog.functions import per_batch as per_batch
 from .catalog.recipes import Recipe as Recipe
+from .catalog.recipes import recipe as recipe
 from .distributions.categorical import Categorical as Categorical
 from .distributions.exact import Moments as Moments
 from .distributions.exact import best_coefficient as best_coefficient
@@ -21,27 +21,27 @@ from .estimators import control_variate as control_variate
 from .estimators import k1 as k1
 from .estimators import k2 as k2
 from .estimators import k3 as k3
+from .inference.estimation import Estimate as Estimate
 from .inference.estimation import estimate as estimate
 from .inference.meter import Meter as Meter
-from .inference.result import Estimate as Estimate
 from .io.reading import example_rollouts as example_rollouts
 from .io.reading import read_rollouts as read_rollouts
 from .io.rollouts import Rollouts as Rollouts
 from .logits import kl_from_logits as kl_from_logits
-from .simulation.running import simulate as simulate
-from .study.figures.pivoting import latex_table as latex_table
-from .study.figures.plots import plot_table as plot_table
-from .study.figures.plots import plot_values as plot_values
+from .penalty import kl_penalty as kl_penalty
+from .simulation.batches import simulate as simulate
+from .study.custom import latex_table as latex_table
+from .study.custom import plot_table as plot_table
+from .study.custom import plot_values as plot_values
 from .study.result import StudyResult as StudyResult
 from .study.running import run_study as run_study
 from .study.store import read_study as read_study
+from .top_k import kl_top_k as kl_top_k
 from .training.conformance import Check as Check
 from .training.conformance import Conformance as Conformance
 from .training.conformance import check_estimator as check_estimator
 from .training.gradients import expected_gradient as expected_gradient
 from .training.gradients import gradient_variance as gradient_variance
-from .training.penalty import kl_penalty as kl_penalty
-from .training.top_k import kl_top_k as kl_top_k
 from .training.watching import watch as watch
 
 __version__: str

@@ -4,10 +4,6 @@ import math
 import textwrap
 from collections.abc import Mapping
 
-from approxkl._core.storage import as_text as as_text  # MOVED
-from approxkl._core.storage import open_text as open_text  # MOVED
-from approxkl._core.storage import read_toml as read_toml  # MOVED
-
 
 def writable(text: str) -> str:
     """Spell out a lone surrogate, such as half of an emoji, which no encoding can hold."""

@@ -92,7 +92,7 @@ def capped(log_ratio: Array, cap: float = _CAP) -> Array:
 fitted("fitted", fitting.ON_THE_BATCH)
 fitted("leave-one-out", fitting.HELD_OUT)
 BUILT_IN["auto"] = Definition(
-    lambda: Estimator("auto", lambda d: auto_of(d.log_ratio), per_batch=True, is_bracketed=True)
+    lambda: Estimator("auto", lambda d: auto_of(d.log_ratio), per_batch=True, is_auto=True)
 )
 
 over_tokens("token-k2")

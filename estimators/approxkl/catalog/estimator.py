@@ -67,7 +67,7 @@ class Estimator:
     closed_form: str = ""  # the name under which a `Pair` may have its exact moments
     coefficient: float = math.nan  # λ, if it is −log r + λ(r − 1)
     fit: Fit | None = None  # how it takes λ from a batch, if it does
-    is_bracketed: bool = False  # whether its value and interval are those of catalog/auto.py
+    is_auto: bool = False  # whether its value and interval are those of catalog/auto.py
     derivative: Callable[[Draws], Floats] | None = None  # in log q
     unrounded: "Estimator | None" = None  # the same, without a framework's rounding
     function: PerDraw | None = None  # the same, on arrays of any type
@@ -86,7 +86,7 @@ class Estimator:
     @property
     def adapts(self) -> bool:
         """Tell whether it takes λ from a batch, and gives that batch an interval."""
-        return self.fit is not None or self.is_bracketed
+        return self.fit is not None or self.is_auto
 
     @property
     def is_blend(self) -> bool:

@@ -5,7 +5,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from approxkl._core import checks
-from approxkl._core.text import aligned, printable, read_toml
+from approxkl._core.storage import read_toml
+from approxkl._core.text import aligned, printable
 from approxkl.study.bundle import STARTER, bundled
 
 

@@ -59,7 +59,7 @@ def diagnose(
     estimator: Estimator, batch: Batch, sums: Sums, interval: Interval, on_policy: bool
 ) -> list[Diagnostic]:
     """Run every diagnostic that bears on this estimator. `on_policy` is as for `estimate`."""
-    if estimator.is_bracketed:
+    if estimator.is_auto:
         return diagnose_auto(sums, on_policy)
     return diagnose_t(estimator, batch.terms, sums, interval, on_policy)
 

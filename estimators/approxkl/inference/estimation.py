@@ -144,7 +144,7 @@ def summarise(
 ) -> Estimate:
     """Put one batch's interval and diagnostics into plain numbers and words."""
     used, reason = estimator.title, f"{estimator.title} was asked for."
-    if estimator.is_bracketed:
+    if estimator.is_auto:
         used, reason = _auto_choice(sums)
         if is_loose(float(interval.stderr), float(sums.k1.stderr)):
             reason += f" {LOOSE_END}"

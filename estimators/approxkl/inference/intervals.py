@@ -34,7 +34,7 @@ class Interval(NamedTuple):
 def confidence_interval(
     estimator: Estimator, batch: Batch, sums: Sums, confidence: float = 0.95
 ) -> Interval:
-    if estimator.is_bracketed:
+    if estimator.is_auto:
         return auto_interval(sums, confidence)
     if estimator.is_blend:
         return blend_interval(estimator, batch.terms, sums, confidence)
@@ -114,7 +114,7 @@ def is_fitted(estimator: Estimator, coefficient: Floats) -> Floats:
 @np.errstate(all="ignore")
 def token_values(estimator: Estimator, batch: Batch, sums: Sums) -> Floats:
     """Return an estimator's value for each counted token, times its weight."""
-    if estimator.is_bracketed:
+    if estimator.is_auto:
         return batch.terms.blend(sums.coefficient[..., None])
     if estimator.fit:
         return batch.terms.blend(estimator.fit.coefficients(batch.terms, sums.clusters.of_tokens()))

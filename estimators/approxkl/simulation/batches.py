@@ -288,7 +288,7 @@ def _on_batches(estimator: Estimator, draws: Draws) -> Answers:
     if not estimator.adapts:
         return Answers(estimator.values(draws), np.nan, np.nan)
     sums = Sums.of_draws(draws.log_ratio)
-    if estimator.is_bracketed:
+    if estimator.is_auto:
         return Answers.of(auto_interval(sums), diagnose_auto(sums, on_policy=True))
     terms = Terms.of(draws.log_ratio)
     interval = blend_interval(estimator, terms, sums)

@@ -14,9 +14,10 @@ from approxkl.inference.estimation import Estimate
 from approxkl.io.rollouts import Rollouts
 from approxkl.plot.charts import Chart, Look, Panel, points
 from approxkl.study import folder, provenance
+from approxkl.study.figures.finishing import looks_for
 from approxkl.study.figures.measures import KL_LABEL
-from approxkl.study.figures.palette import looks_for
-from approxkl.study.files import Destination, Presentation, files_of
+from approxkl.study.figures.results import Presentation
+from approxkl.study.files import files_of
 from approxkl.tables.sheets import sheet_of
 
 NAME = "audit"
@@ -136,6 +137,6 @@ def _write(
     }
 
     def files_for(label: str) -> dict[str, bytes]:
-        return files_of(Destination(NAME, label), {"table": table}, shown, about)
+        return files_of(NAME, label, {"table": table}, shown, about)
 
     folder.publish(out, NAME, files_for, "audit")

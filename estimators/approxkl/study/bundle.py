@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from approxkl._core.text import read_toml
+from approxkl._core.storage import read_toml
 
 STARTER = Path(__file__).with_name("starter.toml")
 

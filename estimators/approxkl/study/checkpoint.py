@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from approxkl._core.storage import checksum, replace_durably
-from approxkl.catalog.probes import WIDE
+from approxkl.catalog.functions import WIDE
 from approxkl.simulation.jobs import Job, Row, Runner, State, Task, pack, unpack
 from approxkl.study import provenance
 from approxkl.study.folder import workspace

@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from approxkl._core import checks
-from approxkl._core.text import open_text, read_toml
+from approxkl._core.storage import open_text, read_toml
 from approxkl.study.bundle import bundled
 from approxkl.study.kind import CONFIG_VERSION, Study
 from approxkl.study.kinds.arithmetic import ArithmeticStudy
-from approxkl.study.kinds.coefficients import ControlVariateStudy
+from approxkl.study.kinds.control_variate import ControlVariateStudy
 from approxkl.study.kinds.gradients import GradientsStudy
 from approxkl.study.kinds.grpo import GrpoStudy
 from approxkl.study.kinds.intervals import IntervalsStudy
 from approxkl.study.kinds.language_model import LanguageModelStudy
-from approxkl.study.kinds.moments.config import MomentsStudy
+from approxkl.study.kinds.moments import MomentsStudy
 from approxkl.study.migrations import migrated_config
 from approxkl.study.schema import as_data, under
 

@@ -17,10 +17,9 @@ from typing import Any, Literal, TypeAlias
 from filelock import FileLock
 
 from approxkl._core.storage import checksum, is_plain_file, write_durably
-from approxkl.plot.snippets import label_for
 from approxkl.study.files import FORMAT_VERSION, MANIFEST
 from approxkl.study.index import index_of
-from approxkl.tables.escaping import slug
+from approxkl.tables.escaping import label_for, slug
 
 Kind: TypeAlias = Literal["study", "audit"]
 

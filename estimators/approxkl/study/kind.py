@@ -6,11 +6,11 @@ docs/extending.md adds one.
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
-from typing import Annotated, Any, ClassVar, Self, TypeAlias
+from typing import Annotated, Any, ClassVar, Self
 
 import pandas as pd
 from pydantic import BeforeValidator, Field, PrivateAttr, field_validator
@@ -18,18 +18,14 @@ from pydantic import BeforeValidator, Field, PrivateAttr, field_validator
 from approxkl.catalog.estimator import Estimator
 from approxkl.catalog.selection import Request
 from approxkl.simulation.jobs import Job, Row
-from approxkl.study.figures.results import Results
-from approxkl.study.files import Presentation
+from approxkl.study.figures.results import Results, View
 from approxkl.study.grids import Grid
 from approxkl.study.lineup import Lineup
-from approxkl.study.pairs import MAX_POINTS, PairKeys, Point
+from approxkl.study.pairs import MAX_POINTS, PairConfig, Point
 from approxkl.study.prose import Report
 from approxkl.study.schema import SEVERAL, Keys, Seed
-from approxkl.tables.sheets import Sheet, sheet_of
 
 CONFIG_VERSION = 1
-
-View: TypeAlias = Callable[[Results], Presentation]
 
 
 def _name_or_table(given: Any) -> Any:
@@ -174,17 +170,17 @@ class Study(Keys):
 class PairStudy(Study):
     """A study of `[[pairs]]`, each of which may be swept over a grid of its parameters."""
 
-    pairs: Annotated[list[PairKeys], SEVERAL, Field(max_length=100)]
+    pairs: Annotated[list[PairConfig], SEVERAL, Field(max_length=100)]
 
     @field_validator("pairs")
     @classmethod
-    def _named(cls, pairs: list[PairKeys]) -> list[PairKeys]:
+    def _named(cls, pairs: list[PairConfig]) -> list[PairConfig]:
         names = [pair.name or f"pair {index + 1}" for index, pair in enumerate(pairs)]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"two pairs are called {repeated[0]!r}: give each its own name")
         return [pair.model_copy(update={"name": n}) for pair, n in zip(pairs, names, strict=True)]
 
-    def points(self, jobs_each: int = 1) -> Iterator[tuple[PairKeys, Point]]:
+    def points(self, jobs_each: int = 1) -> Iterator[tuple[PairConfig, Point]]:
         """Yield each pair at each place in its grid, built only when it is reached."""
         jobs = jobs_each * sum(len(grid.places()) for grid in self.grids)
         if jobs > MAX_POINTS:
@@ -216,21 +212,8 @@ class PairStudy(Study):
         return [replace(grid, description=words.get(grid.pair, "")) for grid in self.grids]
 
     @property
-    def by_name(self) -> dict[str, PairKeys]:
+    def by_name(self) -> dict[str, PairConfig]:
         return {keys.name: keys for keys in self.pairs}
 
     def data_files(self) -> Mapping[str, Path]:
         return {name: path for pair in self.pairs for name, path in pair.data_files().items()}
-
-    def sheets(self, results: Results, keys: list[str]) -> list[Sheet]:
-        """Return the whole table, a sheet for each pair."""
-        table = results.printed.drop(columns="parameter", errors="ignore")
-        return [
-            sheet_of(
-                rows.drop(columns="pair"),
-                f"{self.title}: {grid.pair}, seed {self.seed}",
-                [*(axis.column for axis in grid.axes), *keys],
-            )
-            for grid in self.grids
-            if len(rows := table[table["pair"] == grid.pair])
-        ]

@@ -11,9 +11,8 @@ from approxkl._core import checks
 from approxkl._core.storage import checksum
 from approxkl.catalog.built_in import BUILT_IN
 from approxkl.catalog.estimator import Estimator
-from approxkl.catalog.frameworks import RECIPES
-from approxkl.catalog.functions import is_per_batch
-from approxkl.catalog.probes import MILD
+from approxkl.catalog.functions import MILD, is_per_batch
+from approxkl.catalog.recipes import RECIPES
 from approxkl.catalog.selection import Request, by_title
 from approxkl.study.schema import under
 

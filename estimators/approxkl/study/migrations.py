@@ -18,7 +18,9 @@ import pandas as pd
 from approxkl._core.rounding import short
 from approxkl.study.figures.results import Results
 from approxkl.study.kind import Study
+from approxkl.study.kinds.language_model import ESTIMATES, RESAMPLING
 from approxkl.study.kinds.moments.draws import HISTOGRAMS
+from approxkl.study.prose import Report
 
 
 def migrated_config(keys: dict[str, Any]) -> dict[str, Any]:
@@ -36,13 +38,15 @@ def migrated_folder(
     table: pd.DataFrame,
     sides: Mapping[str, pd.DataFrame],
     read: Callable[[str], pd.DataFrame],
-) -> tuple[pd.DataFrame, Results]:
-    """Return a stored table, and its `Results`, as a run would now give them.
+) -> tuple[Study, pd.DataFrame, Results]:
+    """Return a stored config, its table and its `Results`, as a run would now give them.
 
     `read` gives any other CSV file of the folder.
     """
+    if study.kind == "language-model":
+        study, table = _language_model(study, table)
     if "roster" in manifest:
-        return table, study.results(table, manifest["roster"]).with_side_tables(sides)
+        return study, table, study.results(table, manifest["roster"]).with_side_tables(sides)
 
     table, lineup = _with_swept_keys(table, study), study.lineup()
     baseline = manifest["config"].get("baseline") or study.baseline_of(lineup)
@@ -51,9 +55,23 @@ def migrated_folder(
     # Side tables are exact, and so can be made again; all but the histograms, which took draws.
     if "values.csv" in manifest["files"]:
         figures = [name for name in manifest["config"]["figures"] if name != "values"]
-        study = study.model_copy(update={"figures": figures})
-        sides = {HISTOGRAMS: _histograms(read("values.csv"), results)}
-    return table, results.with_side_tables({**study.side_tables(results, lineup), **sides})
+        sides = study.model_copy(update={"figures": figures}).side_tables(results, lineup)
+        sides = {**sides, HISTOGRAMS: _histograms(read("values.csv"), results)}
+    else:
+        sides = study.side_tables(results, lineup)
+    return study, table, results.with_side_tables(sides)
+
+
+def _language_model(study: Study, table: pd.DataFrame) -> tuple[Study, pd.DataFrame]:
+    """Have the figures say what was measured then: errors but no intervals, and single rows."""
+    report, labels = study.report or Report(), {}
+    if "low" not in table:
+        table = table.assign(low=np.nan, high=np.nan)
+        labels[ESTIMATES] = "the estimate, ± one standard error"
+    if "prompts" not in table:
+        labels[RESAMPLING] = "Sequences are drawn singly."
+    report = report.model_copy(update={"labels": labels | report.labels})
+    return study.model_copy(update={"report": report}), table
 
 
 def _with_swept_keys(table: pd.DataFrame, study: Study) -> pd.DataFrame:

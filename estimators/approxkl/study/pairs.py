@@ -319,6 +319,3 @@ def _with_defaults(side: Any) -> Any:
     for path, part in family.parts(side).items():
         keys = _with(keys, path, _with_defaults(part))
     return keys
-
-
-PairKeys = PairConfig  # MOVED

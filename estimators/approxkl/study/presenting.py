@@ -13,12 +13,10 @@ import numpy as np
 
 from approxkl._core import checks
 from approxkl.plot.charts import Chart
-from approxkl.plot.labels import Labels
+from approxkl.plot.style import Labels
 from approxkl.study.figures.finishing import finished
-from approxkl.study.figures.results import Results
-from approxkl.study.figures.selection import selected
-from approxkl.study.files import Presentation
-from approxkl.study.kind import Study, View
+from approxkl.study.figures.results import Presentation, Results, View, selected
+from approxkl.study.kind import Study
 from approxkl.study.prose import FigureKeys, Report, filled
 from approxkl.study.schema import under
 from approxkl.tables.sheets import Sheet

@@ -10,10 +10,8 @@ from pydantic import Field, model_validator
 
 from approxkl._core import checks
 from approxkl.study.figures.measures import is_trusted, measure_of
-from approxkl.study.figures.pivots import Best, Pivot
-from approxkl.study.figures.results import Results
-from approxkl.study.figures.selection import matching
-from approxkl.study.files import Presentation
+from approxkl.study.figures.results import Presentation, Results, matching
+from approxkl.study.figures.summaries import Best, Pivot
 from approxkl.study.schema import SEVERAL, Keys, whole
 from approxkl.tables.numbers import Number, measurement, number, share
 

@@ -15,12 +15,9 @@ import pandas as pd
 from approxkl._core import checks
 from approxkl.plot.captions import caption_of
 from approxkl.plot.charts import Chart
-from approxkl.plot.drawing import PaperFigure
-from approxkl.plot.labels import Labels
-from approxkl.plot.snippets import captioned, figure_files
-from approxkl.plot.style import Style
-from approxkl.study.figures.results import Results
-from approxkl.study.files import Presentation
+from approxkl.plot.drawing import PaperFigure, draw_chart, figure_files
+from approxkl.plot.style import Labels, Style
+from approxkl.study.figures.results import Presentation, Results
 from approxkl.study.kind import Study
 from approxkl.study.presenting import chart_of, drafted, presented, report_of
 from approxkl.study.redrawn import write_figure
@@ -48,12 +45,6 @@ class StudyResult:
         return presented(self._study, self._results, self._draft)
 
     @property
-    def _presenter(self) -> Any:  # MOVED
-        from types import SimpleNamespace
-
-        return SimpleNamespace(shown=self._shown, _generated=self._draft, results=self._results)
-
-    @property
     def findings(self) -> Sequence[str]:
         return self._shown.findings
 
@@ -72,7 +63,7 @@ class StudyResult:
         """Return every figure as the study's files have it."""
         style = Style(labels=Labels(report_of(self._study).labels))
         charts = self._shown.charts
-        return {chart.name: captioned(chart, style, self._stem, self._label) for chart in charts}
+        return {chart.name: draw_chart(chart, style, self._stem, self._label) for chart in charts}
 
     def figure(
         self,
@@ -126,7 +117,7 @@ class StudyResult:
                 raise ValueError(f"the name {save_as!r} must be of letters, digits, _ and - only")
             chart = replace(chart, name=save_as)
         place = self._stem if out is None else Path(out).name
-        figure = captioned(chart, style, "" if place == ".." else place, self._label)
+        figure = draw_chart(chart, style, "" if place == ".." else place, self._label)
         if out is not None:
             write_figure(Path(out), figure_files(chart, figure, style))
         return figure

@@ -12,8 +12,7 @@ import numpy as np
 import pandas as pd
 
 from approxkl.catalog.selection import Chosen, Request, requests_of
-from approxkl.plot.labels import Labels
-from approxkl.plot.snippets import label_for
+from approxkl.plot.style import Labels
 from approxkl.simulation.jobs import Row, Runner, on_threads
 from approxkl.study import checkpoint, provenance
 from approxkl.study.bundle import is_bundled
@@ -25,6 +24,7 @@ from approxkl.study.lineup import Lineup
 from approxkl.study.presenting import drafted, index_entry, presented, report_of
 from approxkl.study.result import StudyResult
 from approxkl.study.schema import as_data, under
+from approxkl.tables.escaping import label_for
 
 
 def run_study(
@@ -123,9 +123,7 @@ def run(
 
     def files_for(label: str) -> dict[str, bytes]:
         config = {"config.toml": study.config_text} if study.config_text else {}
-        return files_of(
-            (study.stem, label), {"table": table, **sides}, shown, about, labels, config
-        )
+        return files_of(study.stem, label, {"table": table, **sides}, shown, about, labels, config)
 
     label = publish(out, study.stem, files_for) if out else label_for(study.stem)
     result = StudyResult(table, study, results, study.stem, label)

@@ -12,15 +12,14 @@ from typing import Any
 
 import pandas as pd
 
-from approxkl._core.storage import checksum
-from approxkl._core.text import listed, open_text
-from approxkl.plot.snippets import label_for
+from approxkl._core.storage import checksum, open_text
+from approxkl._core.text import listed
 from approxkl.study.config import load
 from approxkl.study.files import FORMAT_VERSION, MANIFEST
 from approxkl.study.migrations import migrated_folder
 from approxkl.study.result import StudyResult
 from approxkl.study.schema import under
-from approxkl.tables.escaping import guarded
+from approxkl.tables.escaping import guarded, label_for
 
 # A name such as "1" or "NA" must come back as the text that it was.
 _TEXT = dict.fromkeys(("pair", "parameter", "estimator", "penalty", "panel", "series"), str)
@@ -63,7 +62,7 @@ def read_study(folder: str | os.PathLike[str]) -> StudyResult:
             for file in manifest["files"]
             if file.startswith("table-") and file.endswith(".csv")
         }
-        table, results = migrated_folder(study, manifest, table, sides, read)
+        study, table, results = migrated_folder(study, manifest, table, sides, read)
     name = path.resolve().name
     return StudyResult(table, study, results, name, label_for(manifest.get("label", name)))
 

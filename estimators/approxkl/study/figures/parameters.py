@@ -10,9 +10,8 @@ import pandas as pd
 from approxkl._core.text import listed, plural
 from approxkl.plot.charts import Chart, Panel
 from approxkl.study.figures.measures import RELATIVE_RMSE, measure_of, measured, usable_kl
-from approxkl.study.figures.ranking import by_rmse
-from approxkl.study.figures.results import Results, titles
-from approxkl.study.files import Presentation
+from approxkl.study.figures.results import Presentation, Results, titles
+from approxkl.study.figures.summaries import by_rmse
 from approxkl.study.grids import is_geometric, plain, spread_over
 from approxkl.tables.escaping import slug
 

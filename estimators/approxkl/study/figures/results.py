@@ -5,9 +5,9 @@
 and joins the panels into a chart. A user narrows them with `selected`.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -33,7 +33,8 @@ from approxkl.study.grids import (
     spread_over,
     sweeps_in,
 )
-from approxkl.tables.numbers import number
+from approxkl.tables.numbers import Number, number
+from approxkl.tables.sheets import Sheet
 
 CURVES = "table-curves"  # a side table: exact values between the settings that were sampled
 SUBSET = "This is a subset of the study, whose table has the rest."
@@ -242,6 +243,31 @@ class Results:
         if self.is_subset:
             notes = (*notes, SUBSET)
         return Chart(name, what, panels, **{"sample": self.sample, "notes": notes, **options})
+
+
+@dataclass(frozen=True)
+class Presentation:
+    """What a view makes of the tables. Those of several views are joined with +."""
+
+    charts: Sequence[Chart] = ()
+    findings: Sequence[str] = ()
+    headline: Sequence[Sheet] = ()  # a few rows, for the screen, the index and a paper
+    sheets: Sequence[Sheet] = ()  # the whole table
+    numbers: Mapping[str, Number] = field(default_factory=dict)
+    # The view that made each chart, so that it can be drawn again from some of the rows.
+    views: Mapping[str, "View"] = field(default_factory=dict)
+
+    def __add__(self, other: "Presentation") -> "Presentation":
+        return Presentation(
+            [*self.charts, *other.charts],
+            list(dict.fromkeys(filter(None, [*self.findings, *other.findings]))),
+            [*self.headline, *other.headline],
+            [*self.sheets, *other.sheets],
+            {**self.numbers, **other.numbers},
+        )
+
+
+View: TypeAlias = Callable[[Results], Presentation]
 
 
 def _titled(table: pd.DataFrame, varied: Mapping[str, str]) -> pd.DataFrame:

@@ -17,8 +17,7 @@ import pandas as pd
 
 from approxkl._core import checks
 from approxkl.plot.charts import Chart, Scale
-from approxkl.study.figures.results import Facet, Results
-from approxkl.study.files import Presentation
+from approxkl.study.figures.results import Facet, Presentation, Results
 from approxkl.tables.sheets import Sheet, sheet_of
 
 

@@ -17,7 +17,7 @@ from scipy import special
 from approxkl._core.storage import checksum
 from approxkl._core.text import listed, plural
 from approxkl.study.figures.measures import is_trusted, measure_of, usable_kl
-from approxkl.study.files import Presentation
+from approxkl.study.figures.results import Presentation
 from approxkl.study.grids import plain
 from approxkl.tables.numbers import Number, extent, measurement, number, share
 from approxkl.tables.sheets import BOLD, Sheet

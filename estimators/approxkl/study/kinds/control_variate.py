@@ -27,11 +27,12 @@ from approxkl.simulation.batches import SimulationJob
 from approxkl.simulation.jobs import Job, Row
 from approxkl.study.curves import curves, exact_row
 from approxkl.study.figures.measures import RELATIVE_RMSE, measure_of, usable_kl
-from approxkl.study.figures.ranking import LOSS, TIE, UNDECIDED, against, by_rmse, verdicts
 from approxkl.study.figures.results import (
     CURVES,
     Facet,
+    Presentation,
     Results,
+    View,
     beside,
     cells,
     highest,
@@ -39,8 +40,8 @@ from approxkl.study.figures.results import (
     overlaid,
 )
 from approxkl.study.figures.routine import ColumnFigure, WholeTable
-from approxkl.study.files import Presentation
-from approxkl.study.kind import Listed, View
+from approxkl.study.figures.summaries import LOSS, TIE, UNDECIDED, against, by_rmse, verdicts
+from approxkl.study.kind import Listed
 from approxkl.study.kinds.simulated import Simulation, error_headline, exact_rmse, unusable_kls
 from approxkl.study.lineup import Lineup
 from approxkl.study.pairs import Point

@@ -25,12 +25,11 @@ from approxkl.distributions.pairing import pair_of
 from approxkl.plot.charts import Panel, points
 from approxkl.simulation.jobs import Job, Row
 from approxkl.study.figures.parameters import along_parameters
-from approxkl.study.figures.pivots import Pivot
-from approxkl.study.figures.results import Facet, Results, highest
+from approxkl.study.figures.results import Facet, Presentation, Results, View, highest
 from approxkl.study.figures.routine import WholeTable
-from approxkl.study.files import Presentation
+from approxkl.study.figures.summaries import Pivot
 from approxkl.study.grids import spread_over
-from approxkl.study.kind import PairStudy, View
+from approxkl.study.kind import PairStudy
 from approxkl.study.lineup import Lineup
 from approxkl.study.schema import one_of, under
 from approxkl.tables.escaping import slug

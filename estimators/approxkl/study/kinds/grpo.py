@@ -27,11 +27,10 @@ from approxkl.simulation.jobs import Job, Row, stream
 from approxkl.study.families import Positive
 from approxkl.study.figures.measures import KL_LABEL
 from approxkl.study.figures.parameters import along_parameters, thinned
-from approxkl.study.figures.pivots import Pivot
-from approxkl.study.figures.results import CURVES, Results, highest
-from approxkl.study.files import Presentation
+from approxkl.study.figures.results import CURVES, Presentation, Results, View, highest
+from approxkl.study.figures.summaries import Pivot
 from approxkl.study.grids import between, plain, spread_over
-from approxkl.study.kind import Study, View
+from approxkl.study.kind import Study
 from approxkl.study.lineup import Lineup
 from approxkl.study.schema import SEVERAL, Count, one_of, whole
 from approxkl.tables.numbers import measurement, number, share

@@ -20,16 +20,20 @@ from pydantic import model_validator
 from approxkl._core.text import plural
 from approxkl.io.reading import example_rollouts
 from approxkl.plot.charts import Chart, Panel, points
-from approxkl.simulation import populations
 from approxkl.simulation.batches import SimulationJob
-from approxkl.simulation.coverage import ESTIMATORS, CoverageJob, Population
+from approxkl.simulation.coverage import (
+    ESTIMATORS,
+    CoverageJob,
+    Population,
+    population_of_pair,
+    population_of_recording,
+)
 from approxkl.simulation.jobs import Job, Row
 from approxkl.study.figures.measures import KL_LABEL, measure_of, measured
-from approxkl.study.figures.results import SUBSET, Results, beside, highest
+from approxkl.study.figures.results import SUBSET, Presentation, Results, View, beside, highest
 from approxkl.study.figures.routine import ColumnFigure, WholeTable
-from approxkl.study.files import Presentation
 from approxkl.study.grids import Grid
-from approxkl.study.kind import Listed, View
+from approxkl.study.kind import Listed
 from approxkl.study.kinds.simulated import Simulation
 from approxkl.study.lineup import Lineup
 from approxkl.study.schema import SEVERAL, under, whole
@@ -67,7 +71,7 @@ class IntervalsStudy(Simulation):
     def jobs(self, lineup: Lineup) -> Iterator[Job]:
         baseline = self.baseline_of(lineup)
         for _, point in self.points(max(len(self.samples), len(self.clusters))):
-            pair, population = point.pair, populations.of_pair(point.pair)
+            pair, population = point.pair, population_of_pair(point.pair)
             columns = point.columns | {"weighted": pair.sampler is not pair.q}
             sizes = self.samples if population.unit == "draw" else self.clusters
             with under(point.where):
@@ -119,10 +123,10 @@ def _recorded() -> Iterator[Population]:
     """Yield the bundled recording, to be resampled by sequence, and then by prompt."""
     real = example_rollouts()
     log_ratio = real.ref_logprob.astype(float) - real.logprob
-    yield populations.of_recording(log_ratio, real.mask, "sequence")
+    yield population_of_recording(log_ratio, real.mask, "sequence")
     order, prompts = np.argsort(real.groups, kind="stable"), np.unique(real.groups).size
     log_ratio, mask = (one[order].reshape(prompts, -1) for one in (log_ratio, real.mask))
-    yield populations.of_recording(log_ratio, mask, "group")
+    yield population_of_recording(log_ratio, mask, "group")
 
 
 def with_ratios(table: pd.DataFrame) -> pd.DataFrame:

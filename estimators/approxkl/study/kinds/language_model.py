@@ -32,11 +32,9 @@ from approxkl.simulation.jobs import Job, Row, stream
 from approxkl.study.families import Positive
 from approxkl.study.figures.measures import measured
 from approxkl.study.figures.parameters import along_parameters
-from approxkl.study.figures.pivots import name_of, unused
-from approxkl.study.figures.ranking import by_rmse, standings
-from approxkl.study.figures.results import Results
-from approxkl.study.files import Presentation
-from approxkl.study.kind import Study, View
+from approxkl.study.figures.results import Presentation, Results, View
+from approxkl.study.figures.summaries import by_rmse, name_of, standings, unused
+from approxkl.study.kind import Study
 from approxkl.study.lineup import Lineup
 from approxkl.study.schema import SEVERAL, under, whole
 from approxkl.tables.numbers import Number, measurement, number
@@ -247,7 +245,8 @@ def _shows_bias(estimator: Estimator, whole: Row, prompts: int) -> bool:
 
 # The figures.
 
-_METHOD = (
+ESTIMATES = "the estimate, with its 95% interval"
+RESAMPLING = (
     "Prompts are drawn first, with replacement, and each brings its sequences, up to half a batch. "
     "An estimator's error on the whole file counts as bias only where it is clearly more than "
     "chance. Resampling cannot show a tail that the file lacks."
@@ -259,13 +258,11 @@ def _estimates(results: Results, models: str, size: str) -> Presentation:
     if rows.empty:
         return Presentation()
     names, truth = rows["estimator"], rows["true_kl"].iloc[0]
-    has_ends = "low" in rows  # older folders hold only the error
-    if has_ends:
-        ends = {"low": rows["low"], "high": rows["high"]}
-        means = points(names, names, measured=rows["mean"], reliable=rows["reliable"], **ends)
-    else:
-        means = measured(rows, "mean", names, names)
-    title = f"the estimate, {'with its 95% interval' if has_ends else '± one standard error'}"
+    ends = {"low": rows["low"], "high": rows["high"]}
+    error = rows["mean_se"].where(rows["low"].isna())  # a row without an interval shows this
+    means = points(
+        names, names, measured=rows["mean"], error=error, reliable=rows["reliable"], **ends
+    )
 
     def dots(title: str, data: pd.DataFrame, label: str, exact: float) -> Panel:
         return Panel(
@@ -274,7 +271,7 @@ def _estimates(results: Results, models: str, size: str) -> Presentation:
 
     errors = measured(rows, "bias", names, names)
     panels = [
-        dots(title, means, "mean over tokens, nats", truth),
+        dots(ESTIMATES, means, "mean over tokens, nats", truth),
         dots("its error, ± one standard error", errors, "estimate − exact KL, nats", 0),
     ]
     what = "Each estimate beside the exact KL at the same positions, from the whole vocabulary."
@@ -311,8 +308,8 @@ def _rmse(results: Results, models: str, size: str, replicates: int) -> Presenta
         "The root mean square error (RMSE) of a batch's estimate, as a multiple of the "
         "file's exact KL."
     )
-    method = _METHOD if "prompts" in rows else "Sequences are drawn singly."  # as they once were
-    sample = f"Each has {replicates:,} batches resampled from {size}; seed {results.seed}. {method}"
+    sample = f"Each has {replicates:,} batches resampled from {size}; seed {results.seed}."
+    sample += f" {RESAMPLING}"
     finding = _lowest_error(rows[rows["estimator"] != _EXACT])
     chart = results.chart("rmse", what, [panel], point=finding, distributions=models, sample=sample)
     groups = [(f"{count} sequences", mine) for count, mine in rows.groupby("sequences")]

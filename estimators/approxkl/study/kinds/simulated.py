@@ -19,11 +19,9 @@ from approxkl.simulation.batches import SimulationJob
 from approxkl.simulation.jobs import Row
 from approxkl.study.figures.measures import is_trusted, usable_kl, with_baseline
 from approxkl.study.figures.parameters import error_along_parameters
-from approxkl.study.figures.pivots import Pivot
-from approxkl.study.figures.ranking import LOSS, TIE, UNDECIDED, WIN, by_ratio
-from approxkl.study.figures.results import CELL, SUBSET, Results
+from approxkl.study.figures.results import CELL, SUBSET, Presentation, Results
 from approxkl.study.figures.routine import ColumnFigure, WholeTable
-from approxkl.study.files import Presentation
+from approxkl.study.figures.summaries import LOSS, TIE, UNDECIDED, WIN, Pivot, by_ratio
 from approxkl.study.grids import spread_over
 from approxkl.study.kind import Listed, PairStudy
 from approxkl.study.lineup import Lineup

@@ -27,10 +27,9 @@ from approxkl.simulation.moments import tally
 from approxkl.simulation.scores import without_residues
 from approxkl.study.curves import curves, exact_row
 from approxkl.study.families import Positive
-from approxkl.study.figures.results import CURVES, Results
+from approxkl.study.figures.results import CURVES, Presentation, Results, View
 from approxkl.study.figures.routine import WholeTable
-from approxkl.study.files import Presentation
-from approxkl.study.kind import PairStudy, View
+from approxkl.study.kind import PairStudy
 from approxkl.study.kinds.arithmetic import figures
 from approxkl.study.kinds.arithmetic.figures import MEASURES, TYPES
 from approxkl.study.lineup import Lineup

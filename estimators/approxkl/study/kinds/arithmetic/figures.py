@@ -15,10 +15,9 @@ from approxkl._core.text import listed
 from approxkl.plot.charts import MOST_PANELS, Chart, Panel, points
 from approxkl.study.figures.measures import measure_of, usable_kl
 from approxkl.study.figures.parameters import along_parameters
-from approxkl.study.figures.pivots import Pivot
-from approxkl.study.figures.results import SUBSET, Facet, Results, highest
+from approxkl.study.figures.results import SUBSET, Facet, Presentation, Results, highest
 from approxkl.study.figures.routine import ColumnFigure
-from approxkl.study.files import Presentation
+from approxkl.study.figures.summaries import Pivot
 from approxkl.tables.escaping import slug
 from approxkl.tables.numbers import number, share
 

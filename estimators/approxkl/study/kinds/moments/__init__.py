@@ -24,8 +24,7 @@ from approxkl.distributions.base import Pair
 from approxkl.simulation.batches import SimulationJob
 from approxkl.simulation.jobs import Job, Row
 from approxkl.study.curves import curves, exact_row
-from approxkl.study.figures.results import CURVES, Results
-from approxkl.study.kind import View
+from approxkl.study.figures.results import CURVES, Results, View
 from approxkl.study.kinds.intervals import with_ratios
 from approxkl.study.kinds.moments import batches, draws, means, scoreboard
 from approxkl.study.kinds.moments.figure import Figure

@@ -17,10 +17,9 @@ from approxkl.distributions.gaussian import GaussianPair
 from approxkl.plot.charts import Panel, points
 from approxkl.simulation.jobs import Row
 from approxkl.study.figures.measures import BATCH_LABEL, RELATIVE_RMSE, usable_kl
-from approxkl.study.figures.ranking import TIES, UNDECIDED, by_rmse, standings
-from approxkl.study.figures.results import Facet, Results, highest, kl_words, overlaid
+from approxkl.study.figures.results import Facet, Presentation, Results, highest, kl_words, overlaid
 from approxkl.study.figures.routine import ColumnFigure, facets_along
-from approxkl.study.files import Presentation
+from approxkl.study.figures.summaries import TIES, UNDECIDED, by_rmse, standings
 from approxkl.study.kinds.intervals import auto_along_sweeps
 from approxkl.study.kinds.moments.draws import ever_negative
 from approxkl.study.kinds.moments.figure import Figure

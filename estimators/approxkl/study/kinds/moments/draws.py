@@ -16,11 +16,25 @@ from approxkl.plot.charts import Chart, Panel, points
 from approxkl.simulation.jobs import Row, stream
 from approxkl.study.curves import Pairs
 from approxkl.study.figures.measures import is_unbiased, measure_of, usable_kl
-from approxkl.study.figures.pivots import name_of, unused
-from approxkl.study.figures.ranking import LOSS, TIES, WIN, ranked, standings, verdicts
-from approxkl.study.figures.results import Facet, Results, beside, can_overlay, overlaid
+from approxkl.study.figures.results import (
+    Facet,
+    Presentation,
+    Results,
+    beside,
+    can_overlay,
+    overlaid,
+)
 from approxkl.study.figures.routine import ColumnFigure
-from approxkl.study.files import Presentation
+from approxkl.study.figures.summaries import (
+    LOSS,
+    TIES,
+    WIN,
+    name_of,
+    ranked,
+    standings,
+    unused,
+    verdicts,
+)
 from approxkl.study.grids import Section, settings_in, spread_over, sweeps_in
 from approxkl.study.kinds.moments.figure import Estimators, Figure
 from approxkl.study.pairs import PairConfig

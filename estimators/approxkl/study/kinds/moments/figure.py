@@ -8,8 +8,7 @@ from approxkl.catalog.estimator import Estimator
 from approxkl.distributions.base import Pair
 from approxkl.simulation.jobs import Row
 from approxkl.study.curves import Pairs
-from approxkl.study.figures.results import Results
-from approxkl.study.kind import View
+from approxkl.study.figures.results import Results, View
 
 Estimators: TypeAlias = Mapping[str, Estimator]  # by title
 SideTable: TypeAlias = Callable[[Results, Pairs, Estimators], Iterable[Row]]

@@ -19,9 +19,15 @@ from approxkl.plot.charts import Panel, Scale, points
 from approxkl.simulation.jobs import Row, stream
 from approxkl.study.curves import Pairs, is_costly
 from approxkl.study.figures.measures import is_unbiased, measured, usable_kl
-from approxkl.study.figures.results import Facet, Results, can_overlay, highest, overlaid
+from approxkl.study.figures.results import (
+    Facet,
+    Presentation,
+    Results,
+    can_overlay,
+    highest,
+    overlaid,
+)
 from approxkl.study.figures.routine import ColumnFigure
-from approxkl.study.files import Presentation
 from approxkl.study.grids import Place, between
 from approxkl.study.kinds.moments.figure import Estimators, Figure
 from approxkl.study.pairs import PairConfig

@@ -10,10 +10,17 @@ from approxkl._core.text import listed, plural
 from approxkl.plot.charts import Panel, points
 from approxkl.study.figures.measures import RELATIVE_RMSE, usable_kl
 from approxkl.study.figures.parameters import parameter_label, swept_parameters
-from approxkl.study.figures.pivots import name_of, unused
-from approxkl.study.figures.ranking import PAIRED, TIES, UNDECIDED_ROWS, by_rmse, ranked, standings
-from approxkl.study.figures.results import SUBSET, Results, titles
-from approxkl.study.files import Presentation
+from approxkl.study.figures.results import SUBSET, Presentation, Results, titles
+from approxkl.study.figures.summaries import (
+    PAIRED,
+    TIES,
+    UNDECIDED_ROWS,
+    by_rmse,
+    name_of,
+    ranked,
+    standings,
+    unused,
+)
 from approxkl.study.grids import Grid, at, spread_over
 from approxkl.study.kinds.moments.figure import Figure
 from approxkl.study.kinds.simulated import exact_rmse

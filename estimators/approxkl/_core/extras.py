@@ -1,1 +1,0 @@
-from approxkl._core.checks import require as require  # MOVED

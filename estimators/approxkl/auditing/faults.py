@@ -1,1 +1,0 @@
-from approxkl.auditing.findings import Finding as Finding  # MOVED

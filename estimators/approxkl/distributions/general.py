@@ -1,1 +1,0 @@
-from approxkl.distributions.pairing import GeneralPair as GeneralPair  # MOVED

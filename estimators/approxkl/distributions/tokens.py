@@ -1,1 +1,0 @@
-from approxkl.distributions.markov import Tokens as Tokens  # MOVED

@@ -1,1 +1,0 @@
-from approxkl.inference.clusters import Clusters as Clusters  # MOVED

@@ -1,1 +1,0 @@
-from approxkl.plot.style import Labels as Labels  # MOVED

@@ -1,1 +1,0 @@
-from approxkl.simulation.batches import simulate as simulate  # MOVED

@@ -1,1 +1,0 @@
-from approxkl.study.kinds.control_variate import ControlVariateStudy as ControlVariateStudy  # MOVED

@@ -1,1 +1,0 @@
-from approxkl.study.kinds.moments import MomentsStudy as MomentsStudy  # MOVED

@@ -1,1 +1,0 @@
-from approxkl.study.kinds.moments import FIGURES as VIEWS  # noqa: F401  # MOVED

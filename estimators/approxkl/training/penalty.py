@@ -1,1 +1,0 @@
-from approxkl.penalty import kl_penalty as kl_penalty  # MOVED
