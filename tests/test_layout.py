@@ -37,8 +37,9 @@ def test_imports_point_one_way():
         "cli": 10,
     }
     package, graph = Path(akl.__file__).parent, {}
-    for path in package.glob("**/*.py"):
+    for path in [*package.glob("[!_]*.py"), *package.glob("*/**/*.py")]:
         name = ".".join(path.relative_to(package).with_suffix("").parts)
+        name = name.removesuffix(".__init__")
         graph[name] = {
             f"{node.module}.{alias.name}".removeprefix("approxkl.")
             for node in ast.walk(ast.parse(path.read_bytes()))

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from approxkl._core import extras
+from approxkl._core import checks
 from approxkl.simulation.jobs import Runner, State, Task
 from approxkl.study.provenance import source_checksum
 
@@ -34,8 +34,8 @@ def on_cluster(
     address: str, modules: Iterable[ModuleType], say: Callable[[str], object]
 ) -> Iterator[Runner]:
     """Connect to a scheduler. The user's `modules` are sent along, so workers need no copy."""
-    distributed = extras.require("distributed", extra="cluster", purpose="--scheduler")
-    cloudpickle = extras.require("cloudpickle", extra="cluster", purpose="--scheduler")
+    distributed = checks.require("distributed", extra="cluster", purpose="--scheduler")
+    cloudpickle = checks.require("cloudpickle", extra="cluster", purpose="--scheduler")
     for module in modules:
         cloudpickle.register_pickle_by_value(module)
     logging.getLogger("distributed").setLevel(logging.CRITICAL)  # we name the cause ourselves

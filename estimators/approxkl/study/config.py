@@ -10,7 +10,7 @@ from approxkl._core.storage import open_text, read_toml
 from approxkl.study.bundle import bundled
 from approxkl.study.kind import CONFIG_VERSION, Study
 from approxkl.study.kinds.arithmetic import ArithmeticStudy
-from approxkl.study.kinds.control_variate import ControlVariateStudy
+from approxkl.study.kinds.coefficients import ControlVariateStudy
 from approxkl.study.kinds.gradients import GradientsStudy
 from approxkl.study.kinds.grpo import GrpoStudy
 from approxkl.study.kinds.intervals import IntervalsStudy
