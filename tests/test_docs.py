@@ -19,6 +19,7 @@ import approxkl as akl
 from approxkl.catalog.built_in import BUILT_IN
 from approxkl.cli.arguments import parser
 from approxkl.io.fields import NAMES
+from approxkl.study.config import KINDS
 from approxkl.study.families import FAMILIES
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -26,10 +27,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 @pytest.fixture
 def definitions_undone():
-    """The page on extending defines an estimator and a family, which must not outlive it."""
-    from approxkl.study import families  # noqa: F401  (so that ours are not undone)
-
-    with patch.dict(BUILT_IN), patch.dict(FAMILIES):
+    """What the page on extending defines must not outlive it."""
+    with patch.dict(BUILT_IN), patch.dict(FAMILIES), patch.dict(KINDS):
         yield
 
 
