@@ -14,211 +14,140 @@ _EXAMPLES = """examples:
   approxkl audit --example              estimate and check the KL of real log-probs
   approxkl explain verl/low_var_kl      what a framework's penalty logs and minimises"""
 
+# A value is read as text, unless the help calls it one of these.
+_TYPES = {"N": int, "INCHES": float, "POINTS": float, "FILE": Path, "FOLDER": Path, "DIR": Path}
+
+
+class _Parser(ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(formatter_class=RawDescriptionHelpFormatter, allow_abbrev=False, **options)
+
+    def add(self, name: str, metavar: str, about: str = "", **options: Any) -> None:
+        options.setdefault("type", _TYPES.get(metavar, str))
+        self.add_argument(name, metavar=metavar, help=about, **options)
+
+    def repeated(self, flag: str, metavar: str, about: str, default: object = None) -> None:
+        self.add(flag, metavar, f"{about}; may be repeated", action="append", default=default)
+
+    def switch(self, flag: str, about: str) -> None:
+        self.add_argument(flag, action="store_true", help=about)
+
+    def field_flags(self) -> None:
+        for role in ("policy", "reference", "mask", "group"):
+            self.add(f"--{role}", "FIELD", f"the field that holds the {role}")
+        self.add("--reference-file", "FILE", "a second file, of the reference")
+        self.add("--group-size", "N", "consecutive sequences that share a prompt")
+
 
 def parser() -> ArgumentParser:
-    main = ArgumentParser(
-        prog="approxkl",
-        description="Monte Carlo estimators of KL(q‖p), measured against exact answers.",
-        epilog=_EXAMPLES,
-        formatter_class=RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
+    purpose = "Monte Carlo estimators of KL(q‖p), measured against exact answers."
+    main = _Parser(prog="approxkl", description=purpose, epilog=_EXAMPLES)
     main.add_argument("--version", action="version", version=f"approxkl {__version__}")
     commands = main.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, handler: str, about: str, *examples: str) -> Any:
-        one = commands.add_parser(
-            name,
-            help=about,
-            description=about,
-            epilog="\n  approxkl ".join(["examples:", *examples]) if examples else None,
-            formatter_class=RawDescriptionHelpFormatter,
-            allow_abbrev=False,
-        )
+    def command(name: str, handler: str, about: str, *examples: str) -> _Parser:
+        epilog = f"\n  approxkl {name} ".join(["examples:", *examples]) if examples else None
+        one = commands.add_parser(name, help=about, description=about, epilog=epilog)
         one.set_defaults(handler=handler)
-        return one.add_argument
+        return one
 
-    add = command(
+    run = command(
         "run",
         "running:run",
         "run studies, and write their tables and figures",
-        "run gaussian mine.toml",
-        "run scoreboard --estimator mine=my_file.py:function",
-        "run gaussian --vary capped.cap=2,4,8",
+        "gaussian mine.toml",
+        "scoreboard --estimator mine=my_file.py:function",
+        "gaussian --vary capped.cap=2,4,8",
     )
-    add(
-        "configs",
-        nargs="*",
-        metavar="CONFIG",
-        help="a TOML file or a bundled name; default: all bundled",
-    )
-    add("--out", type=Path, default=Path("results"), metavar="DIR", help="default: results")
-    add("--workers", type=int, metavar="N", help="threads; default: every usable CPU")
-    add(
-        "--estimator",
-        action="append",
-        default=[],
-        metavar="LABEL=FILE:FUNCTION",
-        help="add your own, or a built-in or a recipe by its name; may be repeated",
-    )
-    add(
-        "--vary",
-        action="append",
-        default=[],
-        metavar="LABEL.PARAMETER=2,4,8",
-        help="try an estimator at each of these values; may be repeated",
-    )
-    add("--scheduler", metavar="ADDRESS", help="of a Dask cluster to run on")
+    run.add("configs", "CONFIG", "a TOML file or a bundled name; default: all bundled", nargs="*")
+    run.add("--out", "DIR", "default: results", default="results")
+    run.add("--workers", "N", "threads; default: every usable CPU")
+    about = "add your own, or a built-in or a recipe by its name"
+    run.repeated("--estimator", "LABEL=FILE:FUNCTION", about, default=[])
+    about = "try an estimator at each of these values"
+    run.repeated("--vary", "LABEL.PARAMETER=2,4,8", about, default=[])
+    run.add("--scheduler", "ADDRESS", "of a Dask cluster to run on")
 
-    add = command(
+    figure = command(
         "figure",
         "figures:figure",
         "draw a stored study's figure again, for a paper",
-        "figure results/gaussian",
-        'figure results/gaussian spread --pair "mean shift" --width 3.3 --out figs',
-        "figure results/gaussian spread --font serif --label 'k3=$k_3$'",
+        "results/gaussian",
+        'results/gaussian spread --pair "mean shift" --width 3.3 --out figs',
+        "results/gaussian spread --font serif --label 'k3=$k_3$'",
     )
-    add("folder", type=Path, metavar="FOLDER", help="one study's results")
-    add("figure", nargs="?", metavar="FIGURE", help="without it, list them")
-    add("--pair", action="append", metavar="NAME", help="draw only this; may be repeated")
-    add("--estimator", action="append", metavar="NAME", help="draw only this; may be repeated")
-    add(
-        "--where",
-        action="append",
-        default=[],
-        metavar="COLUMN=1,2",
-        help="keep only these values; may be repeated",
-    )
-    add("--width", type=float, metavar="INCHES", help="default: 3.25 for one panel, else 6.25")
-    add("--font", metavar="FAMILY", help="such as serif")
-    add("--font-size", type=float, metavar="POINTS", help="default: 8")
-    add(
-        "--label",
-        action="append",
-        default=[],
-        metavar="NAME=TEXT",
-        help="rename a series, title or axis, with $maths$ if you like; may be repeated",
-    )
-    add("--out", type=Path, default=Path("figs"), metavar="DIR", help="default: figs")
-    add("--name", help="of the files and the LaTeX label; default: the figure's")
+    figure.add("folder", "FOLDER", "one study's results")
+    figure.add("figure", "FIGURE", "without it, list them", nargs="?")
+    figure.repeated("--pair", "NAME", "draw only this")
+    figure.repeated("--estimator", "NAME", "draw only this")
+    figure.repeated("--where", "COLUMN=1,2", "keep only these values", default=[])
+    figure.add("--width", "INCHES", "default: 3.25 for one panel, else 6.25")
+    figure.add("--font", "FAMILY", "such as serif")
+    figure.add("--font-size", "POINTS", "default: 8")
+    about = "rename a series, title or axis, with $maths$ if you like"
+    figure.repeated("--label", "NAME=TEXT", about, default=[])
+    figure.add("--out", "DIR", "default: figs", default="figs")
+    figure.add("--name", "NAME", "of the files and the LaTeX label; default: the figure's")
 
     command("list", "configs:list_studies", "list the bundled studies")
-    add = command(
-        "new",
-        "configs:new",
-        "write a commented starter config",
-        "new mine",
-        "new mine --like gaussian",
+    new = command(
+        "new", "configs:new", "write a commented starter config", "mine", "mine --like gaussian"
     )
-    add("name", metavar="NAME")
-    add("--like", metavar="STUDY", help="copy a bundled study instead")
+    new.add("name", "NAME")
+    new.add("--like", "STUDY", "copy a bundled study instead")
 
-    add = command(
+    audit = command(
         "audit",
         "auditing:audit",
         "estimate the KL of saved log-probs, and name what is wrong with them",
-        "audit rollouts.npz --group-size 8",
-        "audit dumps/ --out report",
-        "audit batch.pt --policy rollout_log_probs --reference old_log_probs",
+        "rollouts.npz --group-size 8",
+        "dumps/ --out report",
+        "batch.pt --policy rollout_log_probs --reference old_log_probs",
     )
-    add(
-        "files",
-        nargs="*",
-        type=Path,
-        metavar="FILE",
-        help="several, or a folder, are a training run",
-    )
-    add("--example", action="store_true", help="audit the bundled SmolLM2 sample")
-    _field_flags(add)
-    add(
-        "--aggregate",
-        default="token-mean",
-        metavar="HOW",
-        help="or seq-mean-token-mean, -token-sum or -token-sum-norm",
-    )
-    add("--length", type=float, help="the fixed length of seq-mean-token-sum-norm")
-    add(
-        "--densities", action="store_true", help="the values are log-densities, and may be positive"
-    )
-    add("--on-policy", action="store_true", help="the tokens were drawn exactly as they are scored")
-    add("--out", type=Path, metavar="DIR", help="also write tables and figures")
-    add("--json", action="store_true", help="print JSON")
-    add("--strict", action="store_true", help="exit with 1 if a finding is a fault")
+    audit.add("files", "FILE", "several, or a folder, are a training run", nargs="*")
+    audit.switch("--example", "audit the bundled SmolLM2 sample")
+    audit.field_flags()
+    about = "or seq-mean-token-mean, -token-sum or -token-sum-norm"
+    audit.add("--aggregate", "HOW", about, default="token-mean")
+    audit.add("--length", "LENGTH", "the fixed length of seq-mean-token-sum-norm", type=float)
+    audit.switch("--densities", "the values are log-densities, and may be positive")
+    audit.switch("--on-policy", "the tokens were drawn exactly as they are scored")
+    audit.add("--out", "DIR", "also write tables and figures")
+    audit.switch("--json", "print JSON")
+    audit.switch("--strict", "exit with 1 if a finding is a fault")
 
-    add = command(
-        "recipes",
-        "penalties:recipes",
-        "list the KL terms of training frameworks",
-        "recipes rollouts.npz",
+    recipes = command(
+        "recipes", "penalties:recipes", "list the KL terms of training frameworks", "rollouts.npz"
     )
-    add(
-        "file",
-        nargs="?",
-        type=Path,
-        metavar="FILE",
-        help="show what each would log for these rollouts",
-    )
-    _field_flags(add)
-    add = command(
+    recipes.add("file", "FILE", "show what each would log for these rollouts", nargs="?")
+    recipes.field_flags()
+
+    explain = command(
         "explain",
         "penalties:explain",
         "say what a recipe logs and minimises",
-        "explain trl-grpo/k3 rollouts.npz",
+        "trl-grpo/k3 rollouts.npz",
     )
-    add(
-        "recipe",
-        metavar="RECIPE",
-        help="a name from `approxkl recipes`, or a TOML file of your own",
-    )
-    add(
-        "file",
-        nargs="?",
-        type=Path,
-        metavar="FILE",
-        help="show what it would log for these rollouts",
-    )
-    add("--placement", help="loss or reward, where a framework offers both")
-    _field_flags(add)
+    explain.add("recipe", "RECIPE", "a name from `approxkl recipes`, or a TOML file of your own")
+    explain.add("file", "FILE", "show what it would log for these rollouts", nargs="?")
+    explain.add("--placement", "PLACEMENT", "loss or reward, where a framework offers both")
+    explain.field_flags()
 
-    add = command(
+    record = command(
         "record",
         "auditing:record",
         "sample and score with two Hugging Face causal models",
-        "record --policy ./tuned --reference ./base --prompts prompts.txt --out rollouts.npz",
+        "--policy ./tuned --reference ./base --prompts prompts.txt --out rollouts.npz",
     )
-    add("--policy", required=True, metavar="MODEL", help="a name or a folder; this one is sampled")
-    add("--reference", required=True, metavar="MODEL")
-    add(
-        "--prompts",
-        required=True,
-        type=Path,
-        metavar="FILE",
-        help="text, with a prompt on each line",
-    )
-    add("--out", required=True, type=Path, metavar="FILE", help="a new .npz file")
-    add("--completions", type=int, default=8, metavar="N", help="for each prompt; default: 8")
-    add("--max-tokens", type=int, default=64, metavar="N", help="default: 64")
-    add("--temperature", type=float, default=1.0, help="of both models; default: 1")
-    add(
-        "--no-chat",
-        dest="chat",
-        action="store_false",
-        help="do not apply the policy's chat template",
-    )
-    add(
-        "--distributions",
-        type=int,
-        default=0,
-        metavar="N",
-        help="also keep N whole next-token distributions",
-    )
-    add("--seed", type=int, default=0)
-    add("--device", default="cpu", help="default: cpu")
+    record.add("--policy", "MODEL", "a name or a folder; this one is sampled", required=True)
+    record.add("--reference", "MODEL", required=True)
+    record.add("--prompts", "FILE", "text, with a prompt on each line", required=True)
+    record.add("--out", "FILE", "a new .npz file", required=True)
+    record.add("--completions", "N", "for each prompt; default: 8", default=8)
+    record.add("--max-tokens", "N", "default: 64", default=64)
+    record.add_argument("--temperature", type=float, default=1.0, help="of both models; default: 1")
+    record.switch("--no-chat", "do not apply the policy's chat template")
+    record.add("--distributions", "N", "also keep N whole next-token distributions", default=0)
+    record.add_argument("--seed", type=int, default=0)
+    record.add_argument("--device", default="cpu", help="default: cpu")
     return main
-
-
-def _field_flags(add: Any) -> None:
-    for role in ("policy", "reference", "mask", "group"):
-        add(f"--{role}", metavar="FIELD", help=f"the field that holds the {role}")
-    add("--reference-file", type=Path, metavar="FILE", help="a second file, of the reference")
-    add("--group-size", type=int, metavar="N", help="consecutive sequences that share a prompt")

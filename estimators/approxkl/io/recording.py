@@ -29,13 +29,13 @@ _CACHE_ERROR = 1e-3  # on average, at temperature 1; float32's rounding gives ab
 class Recording:
     policy: str
     reference: str
-    completions: int = 8  # for each prompt
-    max_tokens: int = 64
-    temperature: float = 1.0  # of both models
-    chat: bool = True  # wrap prompts in the policy's chat template, if it has one
-    distributions: int = 0  # positions at which to keep both whole distributions
-    seed: int = 0
-    device: str = "cpu"
+    completions: int  # for each prompt
+    max_tokens: int
+    temperature: float  # of both models
+    no_chat: bool  # or else prompts are wrapped in the policy's chat template, if it has one
+    distributions: int  # positions at which to keep both whole distributions
+    seed: int
+    device: str
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def read_prompts(path: Path) -> list[str]:
 
 
 def record(
-    prompts: list[str], settings: Recording, advance: Callable[[], object] = lambda: None
+    prompts: list[str], settings: Recording, advance: Callable[[], object]
 ) -> dict[str, Floats]:
     checks.count("--completions", settings.completions)
     checks.count("--max-tokens", settings.max_tokens)
@@ -146,7 +146,7 @@ def _load(settings: Recording, dtype: Any) -> tuple[Any, list[_Scorer]]:
 
 
 def _encode(tokenizer: Any, prompt: str, settings: Recording, models: list[Any]) -> list[int]:
-    is_chat = settings.chat and bool(tokenizer.chat_template)
+    is_chat = bool(tokenizer.chat_template) and not settings.no_chat
     text = prompt
     if is_chat:
         text = tokenizer.apply_chat_template(
