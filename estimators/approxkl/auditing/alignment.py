@@ -8,9 +8,8 @@ compared by their ranks, so that neither a few wild tokens nor a field's own sca
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import chain
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -23,25 +22,17 @@ _CLEAR = 4.0  # standard errors
 _SHARE = 0.75  # of the difference that a better pairing may leave
 _PROBES, _COLUMNS = 256, 256  # rows that look for their match, and on how many positions
 
-
-@dataclass(frozen=True)
-class _Pairing:
-    ranks: list[Floats]  # of the policy, and of the other field as saved and as it might be read
-    when: str
-    cause: str
+# The ranks of the policy, and of the other field as saved and as it might be read; then, in words,
+# how that is, and its likely cause.
+_Pairing: TypeAlias = tuple[list[Floats], str, str]
 
 
-@dataclass(frozen=True)
 class _Field:
-    values: Floats
-    quantiles: Floats
-    ranks: Floats
-
-    @classmethod
-    def of(cls, values: Floats, counted: Floats) -> "_Field":
+    def __init__(self, values: Floats, counted: Floats) -> None:
         some = values[counted]
         quantiles, counts = np.unique(some[:: -(-some.size // _QUANTILES)], return_counts=True)
-        return cls(values, quantiles.clip(-1e30), (counts.cumsum() - counts / 2) / counts.sum())
+        self.values, self.quantiles = values, quantiles.clip(-1e30)
+        self.ranks = (counts.cumsum() - counts / 2) / counts.sum()
 
     def __getitem__(self, index: Any) -> Floats:
         ranks: Floats = np.interp(self.values[index], self.quantiles, self.ranks)
@@ -53,9 +44,9 @@ def misaligned(policy: Floats, other: Floats, counted: Floats, name: str) -> Fin
     if not counted.any():
         return None
     policy, other, counted = np.atleast_2d(policy, other, counted)
-    sides = _Field.of(policy, counted), _Field.of(other, counted)
-    for one in chain(_shifts(*sides, counted, name), _other_rows(*sides, counted, name)):
-        own, as_saved, as_moved = one.ranks
+    sides = _Field(policy, counted), _Field(other, counted)
+    pairings = chain(_shifts(*sides, counted, name), _other_rows(*sides, counted, name))
+    for (own, as_saved, as_moved), when, cause in pairings:
         if own.size < 8:
             continue
         by_chance = np.roll(as_moved, 3)  # mostly within a row, which keeps its level
@@ -67,7 +58,7 @@ def misaligned(policy: Floats, other: Floats, counted: Floats, name: str) -> Fin
             return Finding(
                 "misaligned",
                 f"A token's ranks under the policy and the {name} differ by {saved.mean():.0%} on "
-                f"average as saved, but by only {moved.mean():.0%} when {one.when}. {one.cause} "
+                f"average as saved, but by only {moved.mean():.0%} when {when}. {cause} "
                 f"Until then, {outcome}.",
             )
     return None
@@ -94,13 +85,13 @@ def _shifts(policy: _Field, other: _Field, counted: Floats, name: str) -> Iterat
         gain = ((_SHARE * saved - moved) * ~is_odd)[:, ::-1].cumsum(axis=1)[:, ::-1]
         is_shifted = both & (np.arange(both.shape[1]) >= gain.argmax(axis=1)[:, None])
         is_shifted &= (gain.max(axis=1) > 0)[:, None] & (is_shifted.sum(axis=1) >= 8)[:, None]
-        whole = _Pairing(
+        whole = (
             [side[both] for side in sides],
             f"the {name} {when}",
             "One of them was probably shifted twice, or not at all, when logits were matched to "
             "tokens. Gather both with logits[:, :-1] and tokens[:, 1:].",
         )
-        part = _Pairing(
+        part = (
             [side[is_shifted & is_odd] for side in sides],
             f"the {name} {when}, in some rows and from some token on",
             "Text may have been tokenised again, or a token dropped at a turn's end. Score the "
@@ -126,7 +117,7 @@ def _other_rows(policy: _Field, other: _Field, counted: Floats, name: str) -> It
         if distance.min() < distance[row] / 2:
             matches[index] = distance.argmin()
     judged = counted & is_odd & (matches != probes)[:, None]
-    yield _Pairing(
+    yield (
         [mine[judged], theirs[probes][judged], theirs[matches][judged]],
         f"rows are matched with other rows of the {name}",
         "Its rows are in another order, as after balancing or gathering across ranks. Sort both "

@@ -21,7 +21,7 @@ from approxkl.inference.estimation import Estimate, summarise
 from approxkl.inference.inputs import Batch, is_sentinel
 from approxkl.inference.intervals import confidence_interval
 from approxkl.inference.sums import Excess, Sums, sum_batch
-from approxkl.io.rollouts import Rollouts
+from approxkl.io.rollouts import Rollouts, run_lengths
 
 FAULTS = ("padding", "placeholder", "misaligned", "negative-kl", "not-logprobs")
 TOP = 10  # tokens that a finding lists
@@ -101,6 +101,7 @@ def not_logprobs(
     excess = np.expm1(np.minimum(reference - policy, 2))
     is_ratio_above_one = excess.mean() * math.sqrt(excess.size) > 6 * excess.std()
     is_one_field_positive = len(positive) == 1 and (values > 0).mean() > 0.5
+    has_sure_tokens = any(x.max() <= 0 and (x > -0.1).mean() > 0.02 for x in (policy, reference))
     if low >= 0 and high <= 1 + 1e-3:
         look = "probabilities: take their log"
     elif low >= 0 and np.median(values) < 3 and skew > 0.5:
@@ -108,7 +109,7 @@ def not_logprobs(
     elif (
         rollouts.tokens is not None
         or (is_unlike_a_density and 2 < np.median(values) < 60)
-        or (is_one_field_positive and _has_sure_tokens(policy, reference))
+        or (is_one_field_positive and has_sure_tokens)
         or is_ratio_above_one
     ):
         look = "logits: apply log_softmax before gathering the sampled tokens"
@@ -120,10 +121,6 @@ def not_logprobs(
         f"log-prob is never above 0. They look like {look}. If they are log-densities of "
         "continuous actions, say so with --densities.",
     )
-
-
-def _has_sure_tokens(*fields: Floats) -> bool:
-    return any(values.max() <= 0 and (values > -0.1).mean() > 0.02 for values in fields)
 
 
 def sentinels_in(rollouts: Rollouts) -> Floats:
@@ -191,8 +188,7 @@ def placeholder_in(values: Floats, other: Floats, counted: Floats, role: str) ->
 
 def _in_long_runs(hits: Floats, counted: Floats) -> Floats:
     in_order = hits[counted]
-    edges = np.flatnonzero(np.diff(in_order, prepend=False, append=False))
-    lengths = edges[1::2] - edges[::2]
+    lengths = run_lengths(in_order)
     # Short runs show how often the value is real.
     is_short = lengths < _SHORTEST
     rate = lengths[is_short].sum() / max(in_order.size - lengths[~is_short].sum(), 1)
@@ -229,7 +225,6 @@ _FRAMES = {
 }
 
 
-@np.errstate(all="ignore")
 def largest(values: Floats) -> tuple[Floats, Floats]:
     """Return the places of the top tokens, largest first, and their running share of the sum."""
     top = np.argpartition(values, -min(TOP, values.size))[-TOP:]

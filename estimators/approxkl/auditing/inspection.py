@@ -15,20 +15,14 @@ from approxkl._core.checks import Aggregate
 from approxkl._core.text import plural
 from approxkl.auditing import findings
 from approxkl.auditing.alignment import misaligned
-from approxkl.auditing.findings import (
-    Finding,
-    Placeholder,
-    estimate_from,
-    marked_unreliable,
-    placeholder_in,
-)
+from approxkl.auditing.findings import Finding, estimate_from, marked_unreliable, placeholder_in
 from approxkl.auditing.result import Audit, Gap
 from approxkl.catalog.selection import as_estimator
 from approxkl.inference.clusters import Labels, numbered
 from approxkl.inference.inputs import Batch
 from approxkl.inference.intervals import exact_mean, token_values
 from approxkl.inference.sums import Sums
-from approxkl.io.fields import is_named_as
+from approxkl.io.fields import is_named_as, refusal
 from approxkl.io.rollouts import Rollouts, is_scored, place_of
 
 _NAMED = ("k1", "k2", "k3")
@@ -74,7 +68,7 @@ def audit(
         with np.errstate(all="ignore"):
             return _audit(rollouts, aggregate, length, densities, on_policy or rollouts.on_policy)
     except ValueError as error:
-        raise rollouts.origin.error(error) from None
+        raise ValueError(refusal(rollouts.origin.path, error, rollouts.origin.found)) from None
 
 
 def _audit(
@@ -86,7 +80,10 @@ def _audit(
 
     # A placeholder is left out of the recommended estimate. A sentinel stays in the estimates, but
     # must not set off every other finding.
-    filler = None if densities else _placeholder(rollouts)
+    filler = None
+    if not densities:
+        filler = placeholder_in(*sides, mask, "policy")
+        filler = filler or placeholder_in(rollouts.ref_logprob, rollouts.logprob, mask, "reference")
     scored, sentinels = mask, findings.sentinels_in(rollouts)
     if filler:
         scored, sentinels = _without(mask, filler.marked), sentinels & ~filler.marked
@@ -177,12 +174,6 @@ def _groups_of(rollouts: Rollouts) -> tuple[Array, tuple[str, ...]]:
     return np.arange(rows), ("all rows have one prompt, so the intervals are for that prompt only",)
 
 
-def _placeholder(rollouts: Rollouts) -> Placeholder | None:
-    policy, reference, mask = rollouts.logprob, rollouts.ref_logprob, rollouts.mask
-    found = placeholder_in(policy, reference, mask, "policy")
-    return found or placeholder_in(reference, policy, mask, "reference")
-
-
 def _without(counted: Floats, marked: Floats) -> Floats:
     """Return `counted` itself if none or all of it is marked."""
     rest = counted & ~marked
@@ -236,8 +227,7 @@ def _check_sampler(
             notes=("the sampler is not used: it has no log-prob for any counted token",)
         )
     notes: tuple[str, ...] = ()
-    missing = int(counted.sum() - scored.sum())
-    if missing:
+    if missing := int(counted.sum() - scored.sum()):
         tokens = plural(missing, "counted token")
         notes = (f"the sampler has no log-prob for {tokens}: they get a weight of 1, and no gap",)
     trainer = rollouts.origin.states.get("old", policy)

@@ -17,6 +17,8 @@ from approxkl._arrays import Floats, to_numpy
 from approxkl.io.fields import LABELS, MASKS, TOKENS, Fields, refusal
 
 MAX_POSITIONS = 50_000_000
+MB = 10**6
+MAX_UNPACKED = 2000 * MB
 
 Place: TypeAlias = Callable[[int], str]  # says where an index is in the file, for a message
 
@@ -112,6 +114,13 @@ def check_size(name: str, positions: int) -> None:
         raise ValueError(
             f"{name} has {positions:,} positions, past the limit of {MAX_POSITIONS:,}: "
             "split the file, or save fewer sequences"
+        )
+
+
+def check_bytes(what: str, size: int, limit: int = MAX_UNPACKED) -> None:
+    if size > limit:
+        raise ValueError(
+            f"{what} is {size / MB:,.0f} MB, past the limit of {limit // MB:,} MB: split it"
         )
 
 

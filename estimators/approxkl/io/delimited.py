@@ -95,8 +95,7 @@ class _Sheet:
         if not self.starts_plain:
             return 0
         places, done = range(len(self.names)), 0
-        types = {at: object if role in LABELS else float for at, role in self.roles.items()}
-        labels = {at: object for at in types if types[at] is object}
+        labels = {at: object for at, role in self.roles.items() if role in LABELS}
         gaps = {at: ["nan", "NaN", ""] for at in places if at not in labels}
         if places[-1] in gaps:  # a blank there may be a short row, so it must stay text and be seen
             gaps[places[-1]].remove("")
@@ -118,7 +117,7 @@ class _Sheet:
             for block in blocks:
                 if not all(self._is_plain(at, block[at]) for at in places):
                     return done
-                columns = {at: block[at].to_numpy(kind) for at, kind in types.items()}
+                columns = {at: block[at].to_numpy(labels.get(at, float)) for at in self.roles}
                 yield self._table(columns, lambda row: f"data row {done + row + 1}")  # noqa: B023
                 done += len(block)
         except pd.errors.ParserError:

@@ -20,6 +20,7 @@ from approxkl.io.columns import (
     Column,
     Table,
     Unloaded,
+    check_bytes,
     column_of,
     is_list,
     refuse_pickles,
@@ -232,8 +233,8 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> Record:
     return record
 
 
-def load_torch(file: IO[bytes]) -> Any:
-    """Load what `torch.save` wrote, without running any of the file's code.
+def read_torch(file: IO[bytes], fields: Fields) -> Iterator[Table]:
+    """Read what `torch.save` wrote, without running any of the file's code.
 
     torch's restricted unpickler builds the tensors. Every other class is replaced by a stand-in
     that only keeps its arguments, from which NumPy's arrays are then rebuilt.
@@ -241,23 +242,24 @@ def load_torch(file: IO[bytes]) -> Any:
     torch = checks.require("torch", extra="torch", purpose="reading .pt")
     if torch.__version__ < "2.10":
         raise ValueError("torch before 2.10 can run code from a .pt file: upgrade it, or use .npz")
-    _check_protocol(file.name)
+    _check_archive(file)
     try:
         with torch.serialization.safe_globals(_stand_ins(file.name, torch)):
-            return _rebuilt(torch.load(file, map_location="cpu", weights_only=True))
+            document = _rebuilt(torch.load(file, map_location="cpu", weights_only=True))
     except pickle.UnpicklingError as error:
         cause = error.__context__ or error  # without torch's advice to trust the file
         raise ValueError(f"torch cannot load it safely ({cause}): {_CURE}") from None
+    return read_document(document, fields)
 
 
-def _check_protocol(path: str) -> None:
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
+def _check_archive(file: IO[bytes]) -> None:
+    start = file.read(2)
+    file.seek(0)
+    if zipfile.is_zipfile(file.name):
+        with zipfile.ZipFile(file.name) as archive:
+            check_bytes("unpacked, it", sum(member.file_size for member in archive.infolist()))
             names = [name for name in archive.namelist() if name.endswith("/data.pkl")]
             start = archive.open(names[0]).read(2) if names else b""
-    else:
-        with open(path, "rb") as file:
-            start = file.read(2)
     if len(start) < 2 or not start.startswith(pickle.PROTO):
         raise ValueError("it is damaged or cut short, or torch.save did not write it")
     if start[1] > 3:

@@ -46,6 +46,7 @@ NAMES = {
     "format": "approxkl_format",
 }
 MASKS = ("mask", "mask 2", "mask 3")  # which are multiplied
+STATES = ("old", "updated")  # of the trainer's policy
 TOKENS = ("tokens", "text")
 LABELS = ("group", "sequence", *TOKENS)  # the roles that need not hold numbers
 _HAVE_FLAGS = ("policy", "reference", "mask", "group")
@@ -159,7 +160,7 @@ class Fields:
             parents, _, last = name.rpartition(".")
             usual_last = usual
             if _OF_THE_REFERENCE & set(re.split(r"[\W_]+", parents.casefold())):
-                if meaning in ("policy", "sampler", "old", "updated"):
+                if meaning in ("policy", "sampler", *STATES):
                     usual_last = []
                 elif meaning == "reference" and role not in self.wanted:
                     usual_last = usual + NAMES["policy"].split()

@@ -1,8 +1,8 @@
-"""A reader for each file format, and the limits on a file's size.
+"""A reader for each file format, and the limit on its size.
 
 A reader takes an open file and its `Fields`. It calls `pick` with the names that it finds, and then
-yields tables, a block of rows at a time. The binary formats are read here; `documents` has JSON and
-the contents of a .pt file, and `delimited` has CSV. No reader runs any code that a file holds.
+yields tables, a block of rows at a time. Arrays and Parquet are read here; `documents` has JSON and
+.pt, and `delimited` has CSV. No reader runs any code that a file holds.
 """
 
 import gzip
@@ -19,31 +19,25 @@ import numpy as np
 
 from approxkl._arrays import Floats
 from approxkl._core import checks
+from approxkl.io import documents
 from approxkl.io.columns import (
+    MAX_UNPACKED,
+    MB,
     Column,
     Table,
     Unloaded,
+    check_bytes,
     check_size,
     column_of,
     extra_axis,
     table_of,
 )
 from approxkl.io.delimited import read_delimited
-from approxkl.io.documents import (
-    BLOCK,
-    load_torch,
-    read_arrays,
-    read_document,
-    read_json,
-    read_json_lines,
-)
 from approxkl.io.fields import Fields, NoRollouts
 from approxkl.io.rollouts import FORMAT_VERSION
 
 Reader: TypeAlias = Callable[[IO[bytes], Fields], Iterator[Table]]
 
-_MB = 10**6
-_MAX_UNPACKED = 2000 * _MB
 _MOST_NOTES = 10
 
 
@@ -78,7 +72,7 @@ def read_file(path: Path, fields: Fields, advance: Callable[[int], object]) -> I
 def _blocks(path: Path, fields: Fields, advance: Callable[[int], object]) -> Iterator[Table]:
     reader, limit = FORMATS[format_of(path)]
     size, done = path.stat().st_size, 0
-    _check_bytes("it", size, limit)
+    check_bytes("it", size, limit)
     try:
         with _unzipped(path, limit) as plain, plain.open("rb") as file:
             plain_size = plain.stat().st_size
@@ -105,16 +99,9 @@ def _unzipped(path: Path, limit: int) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as folder:
         plain = Path(folder, "plain")
         with gzip.open(path) as packed, plain.open("wb") as file:
-            while file.write(packed.read(_MB)):
-                _check_bytes("unpacked, its start", file.tell(), limit)
+            while file.write(packed.read(MB)):
+                check_bytes("unpacked, its start", file.tell(), limit)
         yield plain
-
-
-def _check_bytes(what: str, size: int, limit: int) -> None:
-    if size > limit:
-        raise ValueError(
-            f"{what} is {size / _MB:,.0f} MB, past the limit of {limit // _MB:,} MB: split it"
-        )
 
 
 def _npz(file: IO[bytes], fields: Fields) -> Iterator[Table]:
@@ -127,7 +114,7 @@ def _npz(file: IO[bytes], fields: Fields) -> Iterator[Table]:
     def load(name: str) -> Any:
         shape, dtype = header(name)
         check_size(name, math.prod(shape))
-        _check_bytes(f"{name}, unpacked,", math.prod(shape) * dtype.itemsize, _MAX_UNPACKED)
+        check_bytes(f"{name}, unpacked,", math.prod(shape) * dtype.itemsize)
         if dtype.kind == "V":
             raise ValueError(f"{name} lost its type, as bfloat16 does: save it as float32")
         with archive.open(members[name]) as member:
@@ -140,7 +127,7 @@ def _npz(file: IO[bytes], fields: Fields) -> Iterator[Table]:
                 fields.note_unused(name, "it is one pickled object, as None is")
                 del members[name]
         fields.pick(members)
-        yield read_arrays(load, fields)
+        yield documents.read_arrays(load, fields)
 
 
 def _safetensors(file: IO[bytes], fields: Fields) -> Iterator[Table]:
@@ -153,15 +140,7 @@ def _safetensors(file: IO[bytes], fields: Fields) -> Iterator[Table]:
     safetensors = checks.require("safetensors", extra="formats", purpose="reading .safetensors")
     with safetensors.safe_open(file.name, framework="numpy") as tensors:
         fields.pick(tensors.keys())
-        yield read_arrays(load, fields)
-
-
-def _torch(file: IO[bytes], fields: Fields) -> Iterator[Table]:
-    if zipfile.is_zipfile(file.name):
-        with zipfile.ZipFile(file.name) as archive:
-            size = sum(member.file_size for member in archive.infolist())
-        _check_bytes("unpacked, it", size, _MAX_UNPACKED)
-    yield from read_document(load_torch(file), fields)
+        yield documents.read_arrays(load, fields)
 
 
 def _parquet(file: IO[bytes], fields: Fields) -> Iterator[Table]:
@@ -186,7 +165,7 @@ def _parquet(file: IO[bytes], fields: Fields) -> Iterator[Table]:
     parquet = checks.require("pyarrow.parquet", extra="formats", purpose="reading Parquet")
     import pyarrow
 
-    source = parquet.ParquetFile(file, pre_buffer=False, buffer_size=_MB)
+    source = parquet.ParquetFile(file, pre_buffer=False, buffer_size=MB)
     schema, meta = unnested(schema=source.schema_arrow).schema, source.metadata
     used = fields.pick(column.name for column in schema if column.type != "null")
     positions = sum(
@@ -196,7 +175,7 @@ def _parquet(file: IO[bytes], fields: Fields) -> Iterator[Table]:
         for group in range(meta.num_row_groups)
     )
     check_size(used["policy"], positions)
-    rows = max(1, BLOCK * meta.num_rows // max(positions, 1))
+    rows = max(1, documents.BLOCK * meta.num_rows // max(positions, 1))
     for batch in source.iter_batches(batch_size=rows, columns=list(used.values())):
         block = unnested(batch)
         yield table_of(fields, read)
@@ -220,11 +199,11 @@ def _arrow_items(name: str, array: Any) -> tuple[Any, Floats | None]:
 
 # The reader and the largest file, in bytes.
 FORMATS: dict[str, tuple[Reader, int]] = {
-    ".npz": (_npz, _MAX_UNPACKED),
-    ".safetensors": (_safetensors, _MAX_UNPACKED),
-    **dict.fromkeys((".pt", ".pth"), (_torch, _MAX_UNPACKED)),
-    ".parquet": (_parquet, _MAX_UNPACKED),
-    ".json": (read_json, 250 * _MB),
-    **dict.fromkeys((".jsonl", ".ndjson"), (read_json_lines, 1000 * _MB)),
-    **dict.fromkeys((".csv", ".tsv", ".txt"), (read_delimited, 1000 * _MB)),
+    ".npz": (_npz, MAX_UNPACKED),
+    ".safetensors": (_safetensors, MAX_UNPACKED),
+    **dict.fromkeys((".pt", ".pth"), (documents.read_torch, MAX_UNPACKED)),
+    ".parquet": (_parquet, MAX_UNPACKED),
+    ".json": (documents.read_json, 250 * MB),
+    **dict.fromkeys((".jsonl", ".ndjson"), (documents.read_json_lines, 1000 * MB)),
+    **dict.fromkeys((".csv", ".tsv", ".txt"), (read_delimited, 1000 * MB)),
 }

@@ -16,9 +16,9 @@ from approxkl._core import checks
 from approxkl._core.text import listed, plural, writable
 from approxkl.inference.clusters import Labels, numbered
 from approxkl.io.columns import Column, Table, check_size, joined
-from approxkl.io.fields import MASKS, TOKENS, Fields, drawn_from, is_named_as
+from approxkl.io.fields import MASKS, STATES, TOKENS, Fields, drawn_from, is_named_as
 from approxkl.io.formats import read_file
-from approxkl.io.rollouts import Origin, Rollouts, is_scored
+from approxkl.io.rollouts import ARRAYS, Origin, Rollouts, is_scored
 from approxkl.io.sequences import arrange_in_sequences, misfit
 
 # Made in this folder by: approxkl record --policy HuggingFaceTB/SmolLM2-135M-Instruct
@@ -26,15 +26,6 @@ from approxkl.io.sequences import arrange_in_sequences, misfit
 #   --max-tokens 48 --distributions 4 --out smollm2.npz
 EXAMPLE = Path(__file__).with_name("smollm2.npz")
 
-_ARGUMENTS = {  # of Rollouts, by role
-    "policy": "logprob",
-    "reference": "ref_logprob",
-    "mask": "mask",
-    "sampler": "sampler_logprob",
-    "exact": "exact_kl",
-    "tokens": "tokens",
-    "text": "text",
-}
 _SAME = "both files must score the same tokens"
 
 
@@ -216,7 +207,7 @@ def assemble(shards: list[Table], group_size: int | None, step: float | None = N
             table.note("no field says which sequence a token is in, so each is taken as a draw")
         groups, on_policy = _groups(table, group_size), _is_on_policy(table)
         origin = _origin(table)
-        arrays = {name: table.pop(r).padded() for r, name in _ARGUMENTS.items() if r in table}
+        arrays = {name: table.pop(r).padded() for r, name in ARRAYS.items() if r in table}
         rollouts = Rollouts(**arrays, groups=groups, on_policy=on_policy, origin=origin)
         for role in table.keys() & MASKS:  # afterwards, so that padding is found if no mask has it
             rollouts.mask[~as_mask(table[role].padded(), like=rollouts.logprob)] = False
@@ -312,7 +303,7 @@ def _origin(table: Table) -> Origin:
         sequences=table["sequence"].labels() if "sequence" in table else None,
         positions=table["position"].padded() if "position" in table else None,
         stored_as={role: column.stored_as for role, column in table.items()},
-        states={role: table[role].padded() for role in ("old", "updated") if role in table},
+        states={role: table[role].padded() for role in STATES if role in table},
         has_reference=fields.has_reference,
     )
 

@@ -16,10 +16,17 @@ import numpy as np
 from approxkl._arrays import Array, Floats, as_mask, to_numpy
 from approxkl._core.text import writable
 from approxkl.inference.inputs import is_sentinel
-from approxkl.io.fields import refusal
 
 FORMAT_VERSION = 1  # of the files that `approxkl record` writes
-_PER_TOKEN = ("logprob", "ref_logprob", "mask", "sampler_logprob", "exact_kl", "tokens", "text")
+ARRAYS = {  # of Rollouts, that have a value for each token, by role
+    "policy": "logprob",
+    "reference": "ref_logprob",
+    "mask": "mask",
+    "sampler": "sampler_logprob",
+    "exact": "exact_kl",
+    "tokens": "tokens",
+    "text": "text",
+}
 _FILLERS = (1.0, 0.0, -1.0, -100.0)  # besides NaN and sentinels
 
 
@@ -37,9 +44,6 @@ class Origin:
     stored_as: Mapping[str, str] = field(default_factory=dict)  # the file's type, by role
     states: Mapping[str, Floats] = field(default_factory=dict)  # the "old" or "updated" policy
     has_reference: bool = True  # or else the two sides are two states of the policy
-
-    def error(self, cause: object) -> ValueError:
-        return ValueError(refusal(self.path, cause, self.found))
 
 
 @dataclass(frozen=True)
@@ -98,7 +102,7 @@ class Rollouts:
         shape = to_numpy(self.logprob).shape
         if len(shape) not in (1, 2):
             raise ValueError(f"logprob must be 1-D or sequences × tokens, but its shape is {shape}")
-        for name in _PER_TOKEN:
+        for name in ARRAYS.values():
             given = getattr(self, name)
             if given is None:
                 continue
@@ -178,7 +182,7 @@ def _without_padding(
         from_the_end = np.logical_and.accumulate((matches | ~present)[:, ::-1], axis=1)
         trailing = from_the_end[:, ::-1] & present
         leading = np.logical_and.accumulate(matches, axis=1) & ~trailing
-        inside = _run_lengths(matches & ~trailing & ~leading)
+        inside = run_lengths(matches & ~trailing & ~leading)
         # How often the value is real: at least as often as at the position where it is rarest.
         rates = matches.sum(axis=0) / np.maximum(present.sum(axis=0), 1)
         rate = rates.min() if len(rows) > 8 else 0
@@ -206,7 +210,7 @@ def _equal(values: Floats, value: float) -> Floats:
     return np.asarray(np.isnan(values) if np.isnan(value) else values == value)
 
 
-def _run_lengths(matches: Floats) -> Floats:
+def run_lengths(matches: Floats) -> Floats:
     edges = np.flatnonzero(np.diff(matches.ravel(), prepend=False, append=False))
     return edges[1::2] - edges[::2]
 

@@ -13,20 +13,10 @@ import numpy as np
 from approxkl._arrays import Floats
 from approxkl._core.text import plural
 from approxkl.io.columns import Column, Table
-from approxkl.io.fields import MASKS, TOKENS
+from approxkl.io.fields import MASKS, STATES, TOKENS
 from approxkl.io.rollouts import is_scored
 
-_PER_TOKEN = (
-    "policy",
-    "reference",
-    *MASKS,
-    "sampler",
-    "old",
-    "updated",
-    "exact",
-    *TOKENS,
-    "position",
-)
+_PER_TOKEN = ("policy", "reference", *MASKS, "sampler", *STATES, "exact", *TOKENS, "position")
 _SUMS = {"total", "totals", "grand total", "subtotal", "sum"}
 _MEANS = {"mean", "average"}
 _ENOUGH = 8  # rows, for a pattern in them to be no chance

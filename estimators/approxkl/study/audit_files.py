@@ -135,8 +135,5 @@ def _write(
         "audit": result.to_dict(),
         "versions": provenance.versions(),
     }
-
-    def files_for(label: str) -> dict[str, bytes]:
-        return files_of(NAME, label, {"table": table}, shown, about)
-
-    folder.publish(out, NAME, files_for, "audit")
+    tables = {"table": table}
+    folder.publish(out, NAME, lambda label: files_of(NAME, label, tables, shown, about), "audit")
