@@ -6,7 +6,7 @@ for each shard of a training step, and pads its columns into arrays.
 
 import os
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,7 @@ from approxkl.inference.clusters import Labels, numbered
 from approxkl.io.columns import Column, Table, check_size, joined
 from approxkl.io.fields import MASKS, STATES, TOKENS, Fields, drawn_from, is_named_as
 from approxkl.io.formats import read_file
-from approxkl.io.rollouts import ARRAYS, Origin, Rollouts, is_scored
+from approxkl.io.rollouts import ARRAYS, Origin, Rollouts, leave_out_unscored
 from approxkl.io.sequences import arrange_in_sequences, misfit
 
 # Made in this folder by: approxkl record --policy HuggingFaceTB/SmolLM2-135M-Instruct
@@ -212,8 +212,9 @@ def assemble(shards: list[Table], group_size: int | None, step: float | None = N
         for role in table.keys() & MASKS:  # afterwards, so that padding is found if no mask has it
             rollouts.mask[~as_mask(table[role].padded(), like=rollouts.logprob)] = False
     table.clear()
-    is_gap = not origin.has_reference and is_named_as("sampler", origin.used["policy"])
-    return _without_unscored(rollouts) if is_gap else rollouts
+    if not origin.has_reference and is_named_as("sampler", origin.used["policy"]):
+        leave_out_unscored(rollouts)
+    return rollouts
 
 
 def _pooled(shards: list[Table]) -> Table:
@@ -306,14 +307,3 @@ def _origin(table: Table) -> Origin:
         states={role: table[role].padded() for role in STATES if role in table},
         has_reference=fields.has_reference,
     )
-
-
-def _without_unscored(rollouts: Rollouts) -> Rollouts:
-    """Where the sampler stands in for q, a token that it could not score has no gap."""
-    is_unscored = rollouts.mask & ~is_scored(rollouts.logprob)
-    if not is_unscored.any():
-        return rollouts
-    tokens = plural(int(is_unscored.sum()), "counted token")
-    note = f"the sampler has no log-prob for {tokens}: they are left out"
-    origin = replace(rollouts.origin, notes=(*rollouts.origin.notes, note))
-    return replace(rollouts, mask=rollouts.mask & ~is_unscored, origin=origin)

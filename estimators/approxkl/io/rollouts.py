@@ -8,13 +8,13 @@ far longer than any inside the rows.
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from approxkl._arrays import Array, Floats, as_mask, to_numpy
-from approxkl._core.text import writable
+from approxkl._core.text import plural, writable
 from approxkl.inference.inputs import is_sentinel
 
 FORMAT_VERSION = 1  # of the files that `approxkl record` writes
@@ -163,6 +163,16 @@ def place_of(token: Mapping[str, Any]) -> str:
 
 def is_scored(values: Floats) -> Floats:
     return np.asarray(np.isfinite(values) & ~is_sentinel(values))
+
+
+def leave_out_unscored(rollouts: Rollouts) -> None:
+    """Where the sampler stands in for q, a token that it could not score has no gap."""
+    is_unscored = rollouts.mask & ~is_scored(rollouts.logprob)
+    if is_unscored.any():
+        tokens = plural(int(is_unscored.sum()), "counted token")
+        note = f"the sampler has no log-prob for {tokens}: they are left out"
+        rollouts.mask[is_unscored] = False  # in place, since a copy would lose its `padding`
+        rollouts._set("origin", replace(rollouts.origin, notes=(*rollouts.origin.notes, note)))
 
 
 def _without_padding(
