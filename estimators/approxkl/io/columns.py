@@ -184,8 +184,10 @@ def column_of(role: str, name: str, data: Any, row_name: Place) -> Column:
     if role not in LABELS:
         if hasattr(data, "shape") and stored_as == "object":
             data = data.tolist()
-        first = None if hasattr(data, "shape") else next(iter(data), None)
-        if isinstance(first, str) and first.startswith("["):
+        # Several cells decide, since the first may be in a row of units.
+        top = [] if hasattr(data, "shape") else data[:9]
+        lists = sum(isinstance(cell, str) and cell.startswith("[") for cell in top)
+        if lists and 2 * lists >= len(top):
             data = _lists_in(data, lambda row: f"{name} at {row_name(row)}")
     flat = Column(*_flattened(name, data, row_name))
     if role not in LABELS:
@@ -223,6 +225,8 @@ def _lists_in(cells: Iterable[Any], place: Place) -> list[list[str]]:
     """Read lists that were written into cells, by Python, NumPy, JSON or a spreadsheet."""
     texts = [str(cell).strip() for cell in cells]
     for row, text in enumerate(texts):
+        if not text.startswith("["):
+            raise ValueError(f"{place(row)} is {text[:40]!r}, but other rows hold lists")
         if not text.endswith("]") or "..." in text:
             raise ValueError(f"{place(row)} is a list cut short: save lists as Parquet or JSON")
         texts[row] = text.lstrip("[").rstrip("]").strip()
