@@ -41,7 +41,10 @@ def files_of(
     style = Style(labels=labels or Labels())
     for chart in shown.charts:
         figure = draw_chart(chart, style, name, label)
-        files |= figure_files(chart, figure, style)
+        drawn = figure_files(chart, figure, style)
+        if taken := sorted(drawn.keys() & files.keys()):
+            raise ValueError(f"the figure {chart.name!r} would overwrite {taken[0]}: rename it")
+        files |= drawn
         captions[chart.name] = figure.caption
     manifest = {
         "version": FORMAT_VERSION,

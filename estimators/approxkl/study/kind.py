@@ -6,6 +6,7 @@ docs/extending.md adds one.
 """
 
 import re
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -57,25 +58,25 @@ class Study(Keys):
 
     # The three hooks.
 
+    @abstractmethod
     def jobs(self, lineup: Lineup) -> Iterator[Job]:
         """Yield the jobs whose rows make table.csv, and raise for keys that cannot be run.
 
         It is walked once to check the whole study before any job runs, and again to run it, so
         that only one pair at a time is in memory. So the work belongs in the jobs.
         """
-        raise NotImplementedError
 
     def side_tables(self, results: Results, lineup: Lineup) -> Mapping[str, pd.DataFrame]:
         """Compute any more tables that the views need, each under a name such as "table-curves"."""
         return {}
 
+    @abstractmethod
     def views(self, results: Results) -> list[View]:
         """Return the functions that turn tables into figures, findings and printed tables.
 
         A view may be given any subset of the rows. The one that prints the whole table may also
         give a headline, which is used if no other view gives one.
         """
-        raise NotImplementedError
 
     # What a kind may also change.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -17,6 +18,7 @@ from approxkl.simulation.jobs import Row, Runner, on_threads
 from approxkl.study import checkpoint, provenance
 from approxkl.study.bundle import is_bundled
 from approxkl.study.config import Config, load
+from approxkl.study.figures.results import Results
 from approxkl.study.files import files_of
 from approxkl.study.folder import prepare, publish
 from approxkl.study.kind import Study
@@ -109,13 +111,12 @@ def run(
 
     with under(study.source):
         rows = checkpoint.run_all(study.jobs(lineup), runner, resume_from, advance)
-    table = _table(rows, study, lineup)
-    with np.errstate(all="ignore"):
-        results = study.results(table, roster)
-        sides = {stem: one for stem, one in study.side_tables(results, lineup).items() if len(one)}
-    results = results.with_side_tables(sides)
+        table = _table(rows, study, lineup)
+        with np.errstate(all="ignore"):
+            results = study.results(table, roster)
+            sides = _side_tables(study, results, lineup)
+        results = results.with_side_tables(sides)
 
-    with under(study.source):
         draft = drafted(study, results)
         shown = presented(study, results, draft)
         about |= {"roster": roster, **index_entry(study, results, draft)}
@@ -145,10 +146,24 @@ def _roster(study: Study, lineup: Lineup) -> dict[str, Any]:
 
 def _table(rows: list[Row], study: Study, lineup: Lineup) -> pd.DataFrame:
     """Put the columns that name a pair first, and an estimator's parameters beside its name."""
+    if not rows:
+        cure = "" if lineup.estimators else ", and it has no `estimators`: list some"
+        raise ValueError(f"its jobs gave no rows{cure}")
     table = pd.DataFrame(rows)
+    if study.grids and "pair" not in table:
+        raise ValueError("its rows do not name their pair: give each job its `point.columns`")
     first = [name for name in ["pair", "parameter", *study.swept_columns] if name in table]
     order = [name for name in dict.fromkeys([*first, *table]) if name not in lineup.varied]
     if lineup.varied:
         at = order.index("estimator") + 1
         order[at:at] = lineup.varied
     return table[order]
+
+
+def _side_tables(study: Study, results: Results, lineup: Lineup) -> dict[str, pd.DataFrame]:
+    """Return those that have rows. Their names keep them apart from the study's other files."""
+    tables = study.side_tables(results, lineup)
+    for stem in tables:
+        if not re.fullmatch(r"table-[\w-]+", stem):
+            raise ValueError(f"a side table's name must be like 'table-curves', not {stem!r}")
+    return {stem: table for stem, table in tables.items() if len(table)}
