@@ -196,21 +196,18 @@ class PairConfig(Keys):
 
     @property
     def grid(self) -> Grid:
-        axes, symbols = [], list[str]()
-        for sweep in self.sweeps:
-            axis = sweep.as_axis()
-            axes.append(replace(axis, symbol=_primed(axis.symbol, symbols)))
-            symbols.append(axis.symbol)
-        return Grid(self.name, axes)
+        axes = [sweep.as_axis() for sweep in self.sweeps]
+        primed = zip(axes, _primed([axis.symbol for axis in axes]), strict=True)
+        return Grid(self.name, [replace(axis, symbol=symbol) for axis, symbol in primed])
 
     @property
     def description(self) -> str:
         """Describe the sides, with a symbol for each swept value."""
-        symbols, varying = dict[str, str](), []
-        for sweep, axis in zip(self.sweeps, self.grid.axes, strict=True):
-            symbol = _primed(axis.symbol or sweep.wording()[1], list(symbols.values()))
-            symbols[axis.column] = symbol
-            varying.append(axis.symbol or f"{symbol} ({axis.label})")
+        primed = _primed([sweep.wording()[1] for sweep in self.sweeps])
+        symbols, varying = {}, []
+        for sweep, symbol in zip(self.sweeps, primed, strict=True):
+            symbols[sweep.column] = symbol
+            varying.append(f"{symbol} ({sweep.label})" if sweep.label else symbol)
         sides = self._sides(symbols)
         text = f"q is {described(sides['q'], 'p')}, and p is {described(sides['p'], 'q')}"
         if "sampler" in sides:
@@ -284,9 +281,9 @@ class PairConfig(Keys):
         raise ValueError(f"sweep.parameter: unknown parameter {parameter!r}: {cure}")
 
 
-def _primed(symbol: str, earlier: list[str]) -> str:
+def _primed(symbols: list[str]) -> list[str]:
     """Add a prime for each earlier use of a symbol."""
-    return symbol + "′" * earlier.count(symbol) if symbol else ""
+    return [one + "′" * symbols[:at].count(one) if one else "" for at, one in enumerate(symbols)]
 
 
 def _is_table(part: Any) -> bool:
