@@ -220,9 +220,9 @@ class _Slope:
         fine = numerical(MILD)
         # A function may take NumPy arrays and still stop a gradient in torch or jax, which only
         # that library can see. If it uses one, that one has been imported.
-        for library, autograd in (("torch", _by_torch), ("jax", _by_jax)):
+        for library in ("torch", "jax"):
             if library in sys.modules:
-                slope = functools.partial(autograd, self.function)
+                slope = functools.partial(autograd_slope, library, self.function)
                 exact = _tried(slope, np.array)
                 if exact is not None and not np.allclose(exact, fine, rtol=1e-7, atol=1e-8):
                     return functools.partial(_on_logprobs, slope)
@@ -236,18 +236,17 @@ class _Slope:
         return numerical
 
 
-def _by_torch(function: PerDraw, logprob: Floats, ref_logprob: Floats) -> Floats:
-    torch = sys.modules["torch"]
-    policy = torch.tensor(logprob, requires_grad=True)
-    with torch.enable_grad():
-        total: Array = function(policy, torch.tensor(ref_logprob)).sum()
-        if isinstance(total, torch.Tensor) and not total.requires_grad:  # all of it is detached
+def autograd_slope(library: str, function: PerDraw, logprob: Floats, ref_logprob: Floats) -> Floats:
+    """Return each value's derivative in logprob, by torch or jax, in the type of the inputs."""
+    module = sys.modules[library]
+    if library == "jax":
+        widens = logprob.dtype == np.float64 and hasattr(module, "enable_x64")
+        with module.enable_x64() if widens else nullcontext():
+            reference = module.numpy.asarray(ref_logprob)
+            return np.asarray(module.grad(lambda x: function(x, reference).sum())(logprob), float)
+    policy = module.tensor(logprob, requires_grad=True)
+    with module.enable_grad():
+        total: Array = function(policy, module.tensor(ref_logprob)).sum()
+        if isinstance(total, module.Tensor) and not total.requires_grad:  # all of it is detached
             return np.zeros_like(logprob)
-        return to_numpy(torch.autograd.grad(total, policy)[0])
-
-
-def _by_jax(function: PerDraw, logprob: Floats, ref_logprob: Floats) -> Floats:
-    jax = sys.modules["jax"]
-    with jax.enable_x64() if hasattr(jax, "enable_x64") else nullcontext():
-        reference = jax.numpy.asarray(ref_logprob)
-        return np.asarray(jax.grad(lambda x: function(x, reference).sum())(logprob), float)
+        return to_numpy(module.autograd.grad(total, policy)[0])

@@ -13,6 +13,7 @@ import numpy as np
 from approxkl._arrays import Array, Floats, detach, to_numpy
 from approxkl._core import checks
 from approxkl.catalog.estimator import PerDraw
+from approxkl.catalog.functions import autograd_slope
 from approxkl.catalog.recipes import Recipe
 from approxkl.catalog.selection import EstimatorLike, as_estimator
 from approxkl.training.gradients import PROBE, describe_gradient
@@ -131,14 +132,8 @@ class _Subject:
 
     def slopes(self, logprob: Floats, ref_logprob: Floats) -> Floats:
         """Return each value's derivative in logprob, by the library's autograd."""
-        policy, reference = self._array(logprob), self._array(ref_logprob)
-        if self.library == "jax":
-            slope = self.module.grad(lambda x: self.function(x, reference).sum())(policy)
-        else:
-            with self.module.enable_grad():
-                total = self.function(policy.requires_grad_(), reference).sum()
-                (slope,) = self.module.autograd.grad(total, policy)
-        return np.asarray(to_numpy(slope)[0])
+        sides = (to_numpy(self._array(side)) for side in (logprob, ref_logprob))  # in its own type
+        return np.asarray(autograd_slope(self.library, self.function, *sides)[0])
 
     def _array(self, values: Floats) -> Array:
         row = values[None].copy()  # one sequence, which suits functions of either one axis or two
@@ -248,6 +243,8 @@ def _gradients(subject: _Subject) -> list[Check]:
     try:
         weighted = q.probs * subject.slopes(q.logprobs, p.logprobs)
         far = subject.slopes(*_with_log_ratio(_FAR))
+        if not (weighted.any() or far.any()):
+            raise RuntimeError("all of it is detached or constant")
     except (TypeError, RuntimeError) as error:
         reason = f"it has no gradient in logprob: {str(error).splitlines()[0]}"
         return [Check("gradient", "note", reason, example)]
