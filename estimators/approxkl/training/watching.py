@@ -12,10 +12,10 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -27,6 +27,7 @@ from approxkl.io.recording import save
 from approxkl.training import trl_insides
 from approxkl.training.trl_insides import LOSS, SCORE
 
+Deferred: TypeAlias = Callable[[], Array]
 _LOGGER = logging.getLogger("approxkl")
 
 
@@ -68,14 +69,6 @@ def watch(trainer: Any, *, dump: str | os.PathLike[str] | None = None) -> None:
     _Watcher(trainer, dump)
 
 
-class _Call(NamedTuple):
-    """How the loss scored its micro-batch: the arguments after the model, and the result."""
-
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    logprob: Array
-
-
 class _Watcher:
     def __init__(self, trainer: Any, dump: Path | None) -> None:
         from torch.utils.weak import WeakTensorKeyDictionary
@@ -83,7 +76,8 @@ class _Watcher:
         self.trainer, self.dump = trainer, dump
         self.temperature = trainer.temperature
         self.has_dropout = self.needs_logits = False  # once true they stay so, as draws are reused
-        self.calls: list[_Call] | None = None  # a list only while a loss is being computed
+        # Only while a loss is computed: the log-probs that it scored, and a way to their exact KL.
+        self.calls: list[tuple[Array, Deferred]] | None = None
         # By mode and slot. A second pass over a batch takes the first's slot: it has no new draws.
         self.window: dict[str, dict[int, list[MicroBatch | None]]] = defaultdict(dict)
         self.slots, self.serial = WeakTensorKeyDictionary(), count()
@@ -103,7 +97,8 @@ class _Watcher:
         outputs = self.inner[SCORE](model, *args, **kwargs)
         self.has_dropout |= self.random_state() != before
         if self.calls is not None:
-            self.calls.append(_Call(args, kwargs, outputs[0].detach()))
+            exact = partial(trl_insides.exact_kl, self.trainer, self.inner[SCORE], *args, **kwargs)
+            self.calls.append((outputs[0].detach(), exact))
         return outputs
 
     def random_state(self) -> object:
@@ -114,12 +109,11 @@ class _Watcher:
     def loss(self, model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         from accelerate.utils import gather_object
 
-        calls: list[_Call] = []
-        self.calls = calls
+        self.calls = []
         try:
             loss = self.inner[LOSS](model, inputs, *args, **kwargs)
         finally:
-            self.calls = None
+            calls, self.calls = self.calls, None
         # Every rank comes to both exchanges, even after a failure, or the others would hang.
         batch = None
         with self.guarded("measure a micro-batch"):
@@ -127,7 +121,7 @@ class _Watcher:
             if reasons:
                 self.needs_logits = True
                 _LOGGER.info("approxkl takes the KL from logits, since %s", reasons[0])
-            batch = self.measure(calls[0], inputs)
+            batch = self.measure(inputs, *calls[0])
         with self.guarded("pool the ranks"):
             batches = gather_object([batch])
             slot = self.slots.setdefault(inputs["ref_per_token_logps"], next(self.serial))
@@ -141,17 +135,16 @@ class _Watcher:
             return list(trl_insides.departures(self.trainer, self.temperature))
         return ["the sampler's settings are unknown"]
 
-    def measure(self, call: _Call, inputs: dict[str, Any]) -> MicroBatch:
-        arrays = trl_insides.arrays_of(call.logprob, inputs)
+    def measure(self, inputs: dict[str, Any], logprob: Array, exact: Deferred) -> MicroBatch:
+        arrays = trl_insides.arrays_of(logprob, inputs)
         if self.needs_logits:
-            exact = trl_insides.exact_kl(self.trainer, self.inner[SCORE], *call.args, **call.kwargs)
-            arrays["exact_kl"] = exact
+            arrays["exact_kl"] = exact()
         else:
             arrays["on_policy"] = True
         with self.guarded("save a micro-batch"):
             self.save(arrays)
         rank = self.trainer.accelerator.process_index
-        return MicroBatch.of(arrays, f"{rank}/{next(self.serial)}")
+        return MicroBatch(arrays, f"{rank}/{next(self.serial)}")
 
     def save(self, arrays: dict[str, Array]) -> None:
         if self.dump is not None and self.mode == "train":
@@ -177,27 +170,21 @@ class _Watcher:
             self.failures.add(task)
 
 
-@dataclass(frozen=True)
 class MicroBatch:
     """A few numbers for each row, which the ranks can exchange."""
 
-    by_prompt: Meter
-    by_row: Meter  # for a log whose rows all have one prompt
-    prompts: Labels
-    tokens: Floats
-    exact_kl: Floats | None  # each row's sum, if it was taken from logits
-
-    @classmethod
-    def of(cls, arrays: dict[str, Array], name: str) -> MicroBatch:
+    def __init__(self, arrays: dict[str, Array], name: str) -> None:
         """Take the arrays of a dump, and a name that no other micro-batch has."""
         mask, prompts, exact = arrays["mask"], arrays["prompt_ids"], arrays.get("exact_kl")
         sides, sampler = (arrays["logprob"], arrays["ref_logprob"]), arrays.get("sampler_logprob")
-        by_prompt, by_row = Meter(), Meter()
-        by_prompt.update(*sides, mask, prompts, sampler)
-        by_row.update(*sides, mask, [f"{name}/{row}" for row in range(len(mask))], sampler)
+        self.by_prompt = Meter()
+        self.by_prompt.update(*sides, mask, prompts, sampler)
+        self.by_row = Meter()  # for a log whose rows all have one prompt
+        self.by_row.update(*sides, mask, [f"{name}/{row}" for row in range(len(mask))], sampler)
+        self.prompts, self.tokens = Labels.of(prompts, len(mask)), to_numpy(mask.sum(1))
+        self.exact_kl: Floats | None = None  # each row's sum, if it was taken from logits
         if exact is not None:
-            exact = to_numpy(exact).sum(axis=1, dtype=float, where=to_numpy(mask))
-        return cls(by_prompt, by_row, Labels.of(prompts, len(mask)), to_numpy(mask.sum(1)), exact)
+            self.exact_kl = to_numpy(exact).sum(axis=1, dtype=float, where=to_numpy(mask))
 
 
 def metrics(window: Sequence[MicroBatch | None]) -> dict[str, float]:
