@@ -98,7 +98,7 @@ class Family(Keys):
         """
         return ""
 
-    # These three look at a table before it is checked, since a sweep may yet fill it in.
+    # These two look at a table before it is checked, since a sweep may yet fill it in.
 
     @classmethod
     def sweepable(cls, table: dict[str, Any]) -> list[KeyPath]:
@@ -109,11 +109,6 @@ class Family(Keys):
     def parts(cls, table: dict[str, Any]) -> dict[KeyPath, Any]:
         """Return the distributions that it is made from."""
         return {("of",): table["of"]} if table.get("of") is not None else {}
-
-    @classmethod
-    def files(cls, table: dict[str, Any]) -> list[str]:
-        """Return the names of the files that it reads."""
-        return [table[key] for key in ("probs", "logits") if isinstance(table.get(key), str)]
 
 
 FAMILIES: dict[str, type[Family]] = {}

@@ -239,8 +239,8 @@ class PairConfig(Keys):
 
     def data_files(self) -> dict[str, Path]:
         tables = [part for _, part in self._parts() if isinstance(part, dict)]
-        names = [name for table in tables for name in family_of(table).files(table)]
-        return {name: self._folder / name for name in names}
+        given = [table.get(key) for table in tables for key in ("probs", "logits")]
+        return {name: self._folder / name for name in given if isinstance(name, str)}
 
     def holds_objects(self) -> bool:
         return any(not isinstance(part, dict | str) for _, part in self._parts())
