@@ -240,9 +240,8 @@ class Recipe:
 def _bounded(values: Array, bound: float | None) -> Array:
     if bound is None:
         return values
-    return cast(
-        namespace(values).clip(values, -bound, bound), values.dtype
-    )  # NumPy widens bfloat16
+    clipped = namespace(values).clip(values, -bound, bound)
+    return cast(clipped, values.dtype)  # NumPy widens bfloat16
 
 
 def _exceeds(values: Array, bound: float | None) -> Array:

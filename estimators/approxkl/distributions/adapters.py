@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from approxkl._arrays import Array, Floats, to_numpy
-from approxkl.distributions.base import Distribution, Interval, Outline, Seed, Shape, Space
+from approxkl.distributions.base import Distribution, Interval, Outline, Shape, Space
 from approxkl.distributions.categorical import MAX_VOCABULARY
 from approxkl.distributions.gaussian import MultivariateNormal, Normal
 
@@ -31,8 +31,7 @@ class Custom(Distribution):
         if not np.array_equal(first, second, equal_nan=True):
             raise ValueError("its sample gives new draws for the same rng: draw from rng alone")
 
-    def sample(self, shape: Shape = (), *, rng: Seed = None) -> Floats:
-        shape, rng = np.broadcast_shapes(shape), np.random.default_rng(rng)
+    def _sample(self, shape: Shape, rng: np.random.Generator) -> Floats:
         draws: Floats = self._call("sample", shape, rng=rng)
         return draws
 
@@ -103,8 +102,7 @@ class Mixture(Distribution):
             _is_known_normalised=all(one._is_known_normalised for one in kept),
         )
 
-    def sample(self, shape: Shape = (), *, rng: Seed = None) -> Floats:
-        rng = np.random.default_rng(rng)
+    def _sample(self, shape: Shape, rng: np.random.Generator) -> Floats:
         which = np.asarray(rng.choice(len(self.components), shape, p=self.weights))
         draws = np.empty(which.shape + self._space.shape)
         for index, one in enumerate(self.components):
@@ -156,7 +154,7 @@ class FromScipy(Distribution):
         try:
             if hasattr(given, "support"):
                 self._freeze(_support=_checked_support(*given.support()))
-            shape = self._draw(2, rng=0).shape[1:]
+            shape = self._draw(2, np.random.default_rng(0)).shape[1:]
         except TypeError:
             message = "it has no parameters yet: freeze it, as in scipy.stats.t(3)"
             raise ValueError(message) from None
@@ -167,12 +165,10 @@ class FromScipy(Distribution):
         is_discrete = not hasattr(given, "logpdf") or "DiscreteDistribution" in bases
         self._freeze(_space=Space(shape, is_discrete))
 
-    def sample(self, shape: Shape = (), *, rng: Seed = None) -> Floats:
-        shape = np.broadcast_shapes(shape)
+    def _sample(self, shape: Shape, rng: np.random.Generator) -> Floats:
         return self._draw(math.prod(shape), rng).reshape(shape + self._space.shape)
 
-    def _draw(self, size: int, rng: Seed) -> Floats:
-        rng = np.random.default_rng(rng)
+    def _draw(self, size: int, rng: np.random.Generator) -> Floats:
         if hasattr(self._given, "rvs"):
             return np.asarray(self._given.rvs(size=size, random_state=rng))
         return np.asarray(self._given.sample(size, rng=rng))

@@ -1,6 +1,6 @@
 """What a family provides: a `Distribution` for users, and a `Pair` for everything measured.
 
-A distribution needs only `sample` and `logprob`. A pair holds q, p and a sampler. It draws
+A distribution needs only `_sample` and `logprob`. A pair holds q, p and a sampler. It draws
 log-ratios for the simulations, and gives the truth that they are judged by: the KL, and each
 estimator's moments, from a closed form if it has one and otherwise by a sum or a quadrature.
 """
@@ -18,7 +18,7 @@ from approxkl.catalog.built_in import BUILT_IN
 from approxkl.catalog.estimator import Draws, Estimator
 
 Seed: TypeAlias = int | np.random.Generator | np.random.SeedSequence | None
-Shape: TypeAlias = int | tuple[int, ...]
+Shape: TypeAlias = tuple[int, ...]
 Interval: TypeAlias = tuple[float, float]
 
 WHOLE_LINE = (-math.inf, math.inf)
@@ -46,9 +46,12 @@ class Outline(NamedTuple):
 class Distribution(ABC):
     """An immutable distribution."""
 
-    @abstractmethod
-    def sample(self, shape: Shape = (), *, rng: Seed = None) -> Floats:
+    def sample(self, shape: int | Shape = (), *, rng: Seed = None) -> Floats:
         """Draw an array of outcomes. `rng` is a seed or a NumPy Generator."""
+        return self._sample(np.broadcast_shapes(shape), np.random.default_rng(rng))
+
+    @abstractmethod
+    def _sample(self, shape: Shape, rng: np.random.Generator) -> Floats: ...
 
     @abstractmethod
     def logprob(self, x: Array) -> Floats:
@@ -57,6 +60,7 @@ class Distribution(ABC):
     # A family may stop at those two. What follows has a default, which it may improve on.
 
     _support: Interval = WHOLE_LINE  # if an outcome is one number
+    _size = ""  # in words, what two of this family must share beside their `_space`
     _is_known_normalised = True  # a user's own may have left out its constant
     _in_torch: Any = None  # the torch distribution that it came from, in float64
 
@@ -89,10 +93,6 @@ class Distribution(ABC):
     @property
     def _is_univariate(self) -> bool:
         return self._space is not None and not self._space.shape
-
-    def _size(self) -> str:
-        """Describe what two of this family must share."""
-        return ""
 
     def _freeze(self, **attributes: Any) -> None:
         for value in attributes.values():
@@ -155,29 +155,17 @@ def named(name: str) -> Estimator:
 class Pair(ABC):
     """The log-ratio of p to q, on the draws of a sampler: q itself, unless one is given."""
 
+    # A family may assign these three at once, or work them out when asked.
+    kl: float = math.nan  # KL(q‖p), whatever the sampler, or NaN if it is unknown
+    mass_outside: float = math.nan  # what p gives to outcomes that q never draws, or NaN if unknown
+    obstacle: str = ""  # why no exact moments can be had, if none can
+
     width: int = 1  # the random numbers that one draw takes
     token_estimators: tuple[str, ...] = ()  # the names in `Draws.token_sums`
 
     def __init__(self, q: Distribution, p: Distribution, sampler: Distribution) -> None:
         self.q, self.p, self.sampler = q, p, sampler
         self._closed_forms: dict[str, Summary | None] = {}  # one may take seconds
-
-    # A family may assign these three at once, or work them out when asked.
-
-    @cached_property
-    def kl(self) -> float:
-        """KL(q‖p), whatever the sampler, or NaN if it is unknown."""
-        return math.nan
-
-    @cached_property
-    def mass_outside(self) -> float:
-        """What p gives to outcomes that q never draws, or NaN if that is unknown."""
-        return math.nan
-
-    @cached_property
-    def obstacle(self) -> str:
-        """Why no exact moments can be had, if none can."""
-        return ""
 
     @abstractmethod
     def draw(self, rng: np.random.Generator, size: int, logprobs: bool) -> Draws:

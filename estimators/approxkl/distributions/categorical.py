@@ -22,7 +22,6 @@ from approxkl.distributions.base import (
     ExactnessWarning,
     Outline,
     Pair,
-    Seed,
     Shape,
     Space,
     Summary,
@@ -82,9 +81,10 @@ class Categorical(Distribution):
             probs = given / given.sum()
             logprobs = np.log(probs)
         self._freeze(probs=probs, logprobs=logprobs, _given=given, _from_logits=name == "logits")
+        self._freeze(_size=f"{given.size} outcomes")
 
-    def sample(self, shape: Shape = (), *, rng: Seed = None) -> Floats:
-        return self._cumulative.searchsorted(np.random.default_rng(rng).random(shape), side="right")
+    def _sample(self, shape: Shape, rng: np.random.Generator) -> Floats:
+        return self._cumulative.searchsorted(rng.random(shape), side="right")
 
     def logprob(self, x: Array) -> Floats:
         return np.asarray(self.logprobs[as_tokens(x, self.probs.size)])[()]
@@ -143,9 +143,6 @@ class Categorical(Distribution):
 
     def _parameters(self) -> tuple[Array, ...]:
         return (self.logprobs,)
-
-    def _size(self) -> str:
-        return f"{self.probs.size} outcomes"
 
 
 def log_softmax(logits: Floats) -> Floats:

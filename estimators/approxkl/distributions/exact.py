@@ -1,7 +1,5 @@
 """Exact answers, for any two distributions: in closed form, by a sum or by quadrature."""
 
-from __future__ import annotations
-
 import math
 import statistics
 import warnings

@@ -16,15 +16,7 @@ import numpy as np
 from approxkl._arrays import Array, Floats, to_numpy
 from approxkl._core import checks
 from approxkl.catalog.estimator import Draws, Estimator
-from approxkl.distributions.base import (
-    Distribution,
-    Pair,
-    Seed,
-    Shape,
-    Space,
-    Summary,
-    parameter_array,
-)
+from approxkl.distributions.base import Distribution, Pair, Shape, Space, Summary, parameter_array
 from approxkl.distributions.chi_squared import QuadraticForm
 from approxkl.distributions.quadrature import Quadrature
 from approxkl.estimators import k3_of
@@ -60,8 +52,8 @@ class Normal(Distribution):
             )
         self._freeze(mean=checks.number("mean", mean), std=checks.number("std", std, above=0))
 
-    def sample(self, shape: Shape = (), *, rng: Seed = None) -> Floats:
-        return np.random.default_rng(rng).normal(self.mean, self.std, shape)
+    def _sample(self, shape: Shape, rng: np.random.Generator) -> Floats:
+        return rng.normal(self.mean, self.std, shape)
 
     def logprob(self, x: Array) -> Floats:
         z = (to_numpy(x).astype(float) - self.mean) / self.std
@@ -133,17 +125,14 @@ class MultivariateNormal(Distribution):
         cov, factor = _factorised(cov)
         self._freeze(mean=mean, cov=cov, _factor=factor, _space=Space((size,), is_discrete=False))
 
-    def sample(self, shape: Shape = (), *, rng: Seed = None) -> Floats:
-        shape = (*np.broadcast_shapes(shape), self.mean.size)
-        z = np.random.default_rng(rng).standard_normal(shape)
+    def _sample(self, shape: Shape, rng: np.random.Generator) -> Floats:
+        z = rng.standard_normal((*shape, self.mean.size))
         return np.asarray(self.mean + z @ self._factor.T)
 
     def logprob(self, x: Array) -> Floats:
         x = to_numpy(x)
         if x.shape[-1:] != self.mean.shape:
-            raise ValueError(
-                f"the last axis of x must have {self._size()}, but its shape is {x.shape}"
-            )
+            raise ValueError(f"x has shape {x.shape}, but its last axis must be {self.mean.size}")
         z = self._whiten((x - self.mean).reshape(-1, self.mean.size).T)
         squares = (z * z).sum(axis=0).reshape(x.shape[:-1])
         return np.asarray((self.mean.size - squares) / 2 - self._entropy())[()]
@@ -189,9 +178,6 @@ class MultivariateNormal(Distribution):
 
     def _parameters(self) -> tuple[Array, ...]:
         return self.mean, self.cov
-
-    def _size(self) -> str:
-        return f"{self.mean.size} dimensions"
 
 
 def _variances(std: Array, size: int) -> Floats:

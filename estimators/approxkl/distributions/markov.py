@@ -17,7 +17,7 @@ import numpy as np
 from approxkl._arrays import Array, Floats
 from approxkl._core import checks
 from approxkl.catalog.estimator import Draws
-from approxkl.distributions.base import Distribution, Pair, Seed, Shape, Space, Summary
+from approxkl.distributions.base import Distribution, Pair, Shape, Space, Summary
 from approxkl.distributions.categorical import (
     Categorical,
     CategoricalPair,
@@ -80,11 +80,11 @@ class MarkovPolicy(Distribution):
             max_length=checks.count("max_length", max_length, most=MAX_LENGTH),
             _rows=tuple(rows),
             _space=Space((int(max_length),), is_discrete=True),
+            _size=f"{len(rows)} tokens and max_length {int(max_length)}",
         )
 
-    def sample(self, shape: Shape = (), *, rng: Seed = None) -> Floats:
-        shape = np.broadcast_shapes(shape)
-        rng, size = np.random.default_rng(rng), math.prod(shape)
+    def _sample(self, shape: Shape, rng: np.random.Generator) -> Floats:
+        size = math.prod(shape)
         # Row i's cumulative sums are moved to [i, i + 1], so that one search serves every row.
         ladder = np.concatenate([index + row._cumulative for index, row in enumerate(self._rows)])
         tokens = np.zeros((self.max_length, size), np.intp)
@@ -103,7 +103,7 @@ class MarkovPolicy(Distribution):
         return _total(self.logprobs, _steps(tokens, len(self._rows)))[()]
 
     def __repr__(self) -> str:
-        return f"<MarkovPolicy with {self._size()}>"
+        return f"<MarkovPolicy with {self._size}>"
 
     def _visits(self) -> Floats:
         """Return the chance of being at each row of the table, for each position."""
@@ -128,9 +128,6 @@ class MarkovPolicy(Distribution):
 
     def _parameters(self) -> tuple[Array, ...]:
         return self.logprobs, self.max_length
-
-    def _size(self) -> str:
-        return f"{len(self._rows)} tokens and max_length {self.max_length}"
 
 
 def _steps(tokens: Floats, vocabulary: int) -> Floats:
@@ -172,7 +169,7 @@ class MarkovPair(Pair):
         }
 
     @cached_property
-    def kl(self) -> float:
+    def kl(self) -> float:  # type: ignore[override]
         reached = self.q._reachable().any(axis=1)
         if not np.isfinite(self.row_kl[reached]).all():
             return math.inf

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from approxkl._arrays import Floats
 from approxkl._core import checks
 from approxkl.catalog.estimator import Draws, Estimator
 from approxkl.distributions.adapters import Custom, from_scipy
@@ -105,8 +104,8 @@ def _adapted(given: Any) -> Distribution:
 
 
 def _require_same_outcomes(q: Distribution, side: Distribution, name: str) -> None:
-    if type(side) is type(q) and side._size() != q._size():
-        raise ValueError(f"q has {q._size()} but {name} has {side._size()}: make the sizes equal")
+    if type(side) is type(q) and side._size != q._size:
+        raise ValueError(f"q has {q._size} but {name} has {side._size}: make the sizes equal")
     if not (q._space and side._space):
         return
     if q._space.is_discrete != side._space.is_discrete:
@@ -155,7 +154,7 @@ class GeneralPair(Pair):
                 self._base = pair_of(*bases)
 
     @cached_property
-    def kl(self) -> float:
+    def kl(self) -> float:  # type: ignore[override]
         in_torch = self.q._in_torch, self.p._in_torch
         if self._base:
             found = self._base.kl
@@ -168,11 +167,11 @@ class GeneralPair(Pair):
         return self._given_kl if math.isnan(found) or agree(self._given_kl, found) else found
 
     @cached_property
-    def mass_outside(self) -> float:
+    def mass_outside(self) -> float:  # type: ignore[override]
         return (self._base or self._truth).mass_outside
 
     @cached_property
-    def obstacle(self) -> str:
+    def obstacle(self) -> str:  # type: ignore[override]
         return (self._base or self._truth).obstacle
 
     @cached_property
@@ -212,16 +211,14 @@ class GeneralPair(Pair):
             is_undrawable = ~np.isfinite(self.sampler._logprob_anywhere(x))
             on_edge = is_odd & (is_undrawable | np.isposinf(q) | np.isposinf(p))
             if on_edge.any():
-                x = np.where(on_edge, self._moved_inwards(x), x)
+                inwards = np.sign(self.sampler._outline().landmarks.mean() - x)
+                nudge = np.maximum(2 * np.spacing(np.abs(x)), 1e-307) * inwards
+                x = np.where(on_edge, x + nudge, x)
                 q, p = self.q._logprob_anywhere(x), self.p._logprob_anywhere(x)
                 warnings.warn(_NUDGED_INSIDE, ExactnessWarning, stacklevel=1)
         elif self.sampler is self.q and not np.isfinite(q).all():
             warnings.warn(_LEFT_ON_THE_EDGE, ExactnessWarning, stacklevel=1)
         return Draws.of(q, p)
-
-    def _moved_inwards(self, x: Floats) -> Floats:
-        middle = self.sampler._outline().landmarks.mean()
-        return np.asarray(x + np.maximum(2 * np.spacing(np.abs(x)), 1e-307) * np.sign(middle - x))
 
 
 def _integrated(q: Distribution, p: Distribution, sampler: Distribution) -> _Truth:

@@ -180,6 +180,7 @@ class Line:
         self.is_discrete = sampler.is_discrete
         self.landmarks = marks = _landmarks(sides)
         self.spread = min(side.spread for side in sides)
+        self._size = max(float(np.abs(marks).max()), self.spread)
         edges = _edges(sides)
         if self.is_discrete:  # a count's edges need no care, so only its tails are ends
             lows, highs = zip(*sampler.outline.supports, strict=True)
@@ -263,10 +264,6 @@ class Line:
         else:
             nearest = max(min(_NEAREST * largest, 2.0**-20 * finest), 64 * math.ulp(edge))
         return np.asarray(edge - outwards * _distances(max(width / 2, 256 * nearest), nearest))
-
-    @property
-    def _size(self) -> float:
-        return max(float(np.abs(self.landmarks).max()), self.spread)
 
     def _last_known(self, x: Floats) -> int:
         """A single bad point in the middle is not the end, so count from the last good one."""

@@ -23,7 +23,7 @@ from torch import distributions as td
 
 from approxkl._arrays import Array, Floats, to_numpy
 from approxkl.distributions.adapters import ONE_TURN, Mixture, from_scipy
-from approxkl.distributions.base import Distribution, Interval, Seed, Shape, Space
+from approxkl.distributions.base import Distribution, Interval, Shape, Space
 from approxkl.distributions.categorical import Categorical
 from approxkl.distributions.gaussian import MAX_DIMENSION, MultivariateNormal, Normal
 from approxkl.distributions.quadrature import agree
@@ -87,11 +87,11 @@ class FromTorch(Distribution):
         space = Space(tuple(given.event_shape), given.support.is_discrete)
         self._freeze(_given=given, _space=space)
 
-    def sample(self, shape: Shape = (), *, rng: Seed = None) -> Floats:
-        seed = int(np.random.default_rng(rng).integers(1 << 63))
+    def _sample(self, shape: Shape, rng: np.random.Generator) -> Floats:
+        seed = int(rng.integers(1 << 63))
         with _GENERATOR, torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            return to_numpy(self._given.sample(np.broadcast_shapes(shape))).astype(float)
+            return to_numpy(self._given.sample(shape)).astype(float)
 
     def logprob(self, x: Array) -> Floats:
         points = torch.tensor(to_numpy(x), dtype=torch.float64)
@@ -132,8 +132,8 @@ class ContinuousBernoulli(Distribution):
     def __init__(self, logit: float) -> None:
         self._freeze(logit=logit or 1e-100)  # 0 would give 0/0
 
-    def sample(self, shape: Shape = (), *, rng: Seed = None) -> Floats:
-        rate, uniform = abs(self.logit), np.random.default_rng(rng).random(shape)
+    def _sample(self, shape: Shape, rng: np.random.Generator) -> Floats:
+        rate, uniform = abs(self.logit), rng.random(shape)
         return self._from_peak(-np.log1p(uniform * math.expm1(-rate)) / rate)
 
     def logprob(self, x: Array) -> Floats:
