@@ -1,12 +1,7 @@
 """Work on several cores. Threads live for one call only, so a forked process inherits none."""
 
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 # Starting a thread costs about as much as the arithmetic on this many numbers.
 MIN_PER_THREAD = 1 << 17
@@ -30,26 +25,3 @@ def in_slices(work: Callable[[int, int], None], count: int, width: int = 1, most
         others = pool.map(work, edges[1:-1], edges[2:])
         work(0, edges[1])
         list(others)
-
-
-def in_order(
-    submit: Callable[[Item], "Future[Result]"],
-    items: Iterable[Item],
-    ahead: int,
-    room: Callable[[Item], int],
-) -> Iterator[Result]:
-    """Yield results in the items' order, with few in flight so that memory stays flat.
-
-    Each takes some `room`, and those in flight take about `ahead` in all.
-    """
-    pending: deque[tuple[Future[Result], int]] = deque()
-    try:
-        for item in items:
-            pending.append((submit(item), room(item)))
-            while sum(taken for _, taken in pending) > ahead:
-                yield pending.popleft()[0].result()
-        while pending:
-            yield pending.popleft()[0].result()
-    finally:
-        for future, _ in pending:
-            future.cancel()

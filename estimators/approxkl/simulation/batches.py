@@ -15,7 +15,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from numbers import Integral
 
 import numpy as np
@@ -32,7 +32,7 @@ from approxkl.inference.diagnostics import diagnose_auto, diagnose_t
 from approxkl.inference.intervals import auto_interval, blend_interval
 from approxkl.inference.sums import Sums
 from approxkl.simulation import scores
-from approxkl.simulation.jobs import Job, Row, State, complete, on_threads, stream
+from approxkl.simulation.jobs import Job, Row, State, on_threads, stream
 from approxkl.simulation.moments import COUNT, M2, NEGATIVE, TOTAL, pool, tally
 from approxkl.simulation.scores import Answers
 
@@ -103,8 +103,11 @@ def simulate(
         resolved,
         None if baseline is None else baseline_among(baseline, resolved),
         _seed(rng),
-    )
-    return pd.DataFrame(complete(job.job(), on_threads(workers)))
+    ).job()
+    runner, tasks = on_threads(workers), ((job, part) for part in range(job.parts))
+    # One part is not worth a thread.
+    done = job.run(0) if job.parts == 1 else reduce(job.merge, runner(tasks))
+    return pd.DataFrame(job.rows(done))
 
 
 def _seed(rng: Seed) -> int:
@@ -126,7 +129,9 @@ class SimulationJob:
 
     def job(self) -> Job:
         self.check()
-        return Job(self.run, self.rows, self.parts, self.merge)
+        lane, span = self._lane
+        lanes = self.replicates if self._pieces > 1 else 1
+        return Job(self.run, self.rows, lanes * -(-lane // span), self.merge)
 
     def check(self) -> None:
         """Refuse, before any work, what could not be done."""
@@ -168,11 +173,6 @@ class SimulationJob:
         if self._pieces == 1:
             return -(-self.replicates // self._block_shape[0]), _BLOCKS_PER_PART
         return self._pieces, self._pieces if self._whole_batches else _BLOCKS_PER_PART
-
-    @property
-    def parts(self) -> int:
-        lane, span = self._lane
-        return -(-lane // span) * (self.replicates if self._pieces > 1 else 1)
 
     def _blocks(self, part: int) -> range:
         """Return the numbers of a part's blocks. A lane is one large batch, or all small ones."""
@@ -249,17 +249,16 @@ class SimulationJob:
     def rows(self, done: State) -> list[Row]:
         warn_if_unknown(self.pair)
         parameters = {column: np.nan for one in self.estimators.values() for column in one.columns}
+        blank = parameters | dict.fromkeys(scores.COLUMNS, np.nan)
         rows = [
-            parameters | dict.fromkeys(scores.COLUMNS, np.nan) | self._row(done, index, estimator)
+            scores.without_residues(blank | self._row(done, index, estimator))
             for index, estimator in enumerate(self.estimators.values())
         ]
-        if self._baseline_index is not None:
-            rows = scores.with_baseline_doubt(rows, self._baseline_index)
-        rows = list(map(scores.without_residues, rows))
         if self.replicates == 1:
             return rows
         if self._baseline_index is not None:
-            rows = scores.without_residue_ratios(rows, self._baseline_index)
+            rows = scores.with_baseline_doubt(rows, self._baseline_index)
+            scores.mend_residue_ratios(rows, self._baseline_index)
         return scores.with_rmse_over_best(rows, done["products"], self.replicates)
 
     def _row(self, done: State, index: int, estimator: Estimator) -> Row:

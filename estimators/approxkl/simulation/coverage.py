@@ -6,6 +6,7 @@ that `estimate` would take of it, so `CoverageJob` scores the very intervals tha
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from scipy import special
@@ -29,23 +30,18 @@ ESTIMATORS = ("k1", "k3", "auto")
 _BLIND = 0.05  # e⁻³ is just below, so only what is expected under three times can pass it
 
 
-@dataclass(frozen=True)
-class Outcomes:
-    """All that can be drawn, if it can be listed: tokens, or whole recorded clusters."""
+@np.errstate(all="ignore")
+def _is_blind(chance: Floats, excess: Floats, in_a_cluster: float, clusters: int) -> bool:
+    """Tell whether one outcome's absence puts the KL above k1's interval in 5% of batches.
 
-    chance: Floats
-    excess: Floats  # of its k1 over the KL
-    in_a_cluster: float = 1.0
-
-    @np.errstate(all="ignore")
-    def is_blind(self, clusters: int) -> bool:
-        """Tell whether one outcome's absence puts the KL above k1's interval in 5% of batches."""
-        is_possible, size = self.chance > 0, clusters * self.in_a_cluster
-        chance, excess = self.chance[is_possible], self.excess[is_possible]
-        drop, squares = chance * excess / (1 - chance), chance * excess**2
-        variance = ((squares.sum() - squares) / (1 - chance) - drop**2).clip(0)
-        is_missed = special.ndtr(drop / np.sqrt(variance / size) - special.ndtri(0.975))
-        return bool(((1 - chance) ** size * is_missed > _BLIND).any())
+    Outcomes are tokens or whole recorded clusters. Each has a chance, and an excess of k1 over KL.
+    """
+    is_possible, size = chance > 0, clusters * in_a_cluster
+    chance, excess = chance[is_possible], excess[is_possible]
+    drop, squares = chance * excess / (1 - chance), chance * excess**2
+    variance = ((squares.sum() - squares) / (1 - chance) - drop**2).clip(0)
+    is_missed = special.ndtr(drop / np.sqrt(variance / size) - special.ndtri(0.975))
+    return bool(((1 - chance) ** size * is_missed > _BLIND).any())
 
 
 @dataclass(frozen=True)
@@ -55,11 +51,7 @@ class Population:
     unit: str
     width: int  # random numbers in a cluster
     truths: dict[str, float]  # by aggregate
-    outcomes: Outcomes | None = None
-    has_variance: bool = True  # without one, k1's mean rests on undrawn values at every size
-
-    def is_blind(self, clusters: int) -> bool:
-        return self.outcomes.is_blind(clusters) if self.outcomes else not self.has_variance
+    is_blind: Callable[[int], bool]  # in batches of so many clusters
 
 
 @np.errstate(all="ignore")
@@ -76,12 +68,12 @@ def population_of_pair(pair: Pair) -> Population:
         tokens = Tokens(pair)
         truths = {"token-mean": tokens.kl, "seq-mean-token-sum": tokens.kl * tokens.length}
         chance = tokens.visits[:, None] * pair.sampler.probs / tokens.length
-        outcomes = Outcomes(chance, _weighted_k1(pair) - tokens.kl, tokens.length)
+        is_blind = partial(_is_blind, chance, _weighted_k1(pair) - tokens.kl, tokens.length)
 
         def draw_sequences(rng: np.random.Generator, shape: tuple[int, int]) -> Subtotals:
             return summed(*tokens.draw(rng, shape))
 
-        return Population(draw_sequences, key, "sequence", pair.width, truths, outcomes)
+        return Population(draw_sequences, key, "sequence", pair.width, truths, is_blind)
 
     def draw_singly(rng: np.random.Generator, shape: tuple[int, int]) -> Subtotals:
         x = pair.sampler.sample(shape, rng=rng)
@@ -90,12 +82,13 @@ def population_of_pair(pair: Pair) -> Population:
         )
         return summed(q, p, sampler, np.ones(q.shape, bool))
 
-    listed = None
-    if isinstance(pair, CategoricalPair):
-        listed = Outcomes(pair.sampler.probs, _weighted_k1(pair) - pair.kl)
-    has_variance = pair.known("k1").variance != np.inf
     truths = {"token-mean": pair.kl}
-    return Population(draw_singly, key, "draw", pair.width, truths, listed, has_variance)
+    if isinstance(pair, CategoricalPair):
+        is_blind = partial(_is_blind, pair.sampler.probs, _weighted_k1(pair) - pair.kl, 1)
+        return Population(draw_singly, key, "draw", pair.width, truths, is_blind)
+    # Without a variance, k1's mean rests on undrawn values at every size.
+    has_variance = pair.known("k1").variance != np.inf
+    return Population(draw_singly, key, "draw", pair.width, truths, lambda _: not has_variance)
 
 
 def _weighted_k1(pair: CategoricalPair | MarkovPair) -> Floats:
@@ -107,7 +100,7 @@ def population_of_recording(log_ratio: Floats, counted: Floats, unit: str) -> Po
     log_ratio, count = np.where(counted, log_ratio, 0.0), len(counted)
     k1, lengths = -log_ratio.sum(axis=1), counted.sum(axis=1)
     truths = {"token-mean": float(k1.sum() / lengths.sum())}
-    outcomes = Outcomes(np.full(count, 1 / count), k1 - truths["token-mean"] * lengths)
+    is_blind = partial(_is_blind, np.full(count, 1 / count), k1 - truths["token-mean"] * lengths, 1)
     if unit == "sequence":
         truths["seq-mean-token-sum"] = float(k1.mean())
 
@@ -115,7 +108,7 @@ def population_of_recording(log_ratio: Floats, counted: Floats, unit: str) -> Po
         rows = rng.integers(count, size=shape)
         return sum_ratios(log_ratio[rows], counted[rows])
 
-    return Population(draw, count, unit, counted.shape[1], truths, outcomes)
+    return Population(draw, count, unit, counted.shape[1], truths, is_blind)
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,7 +122,7 @@ class CoverageJob:
 
     def job(self) -> Job:
         self.check()
-        return Job(self.run, self.rows, self.parts, self.merge)
+        return Job(self.run, self.rows, -(-self.replicates // self._batches_a_part), self.merge)
 
     def check(self) -> None:
         numbers = self.clusters * self.population.width
@@ -139,10 +132,6 @@ class CoverageJob:
     @property
     def _batches_a_part(self) -> int:
         return max(1, BLOCK // (self.clusters * self.population.width))
-
-    @property
-    def parts(self) -> int:
-        return -(-self.replicates // self._batches_a_part)
 
     def run(self, part: int) -> State:
         batches = min(self._batches_a_part, self.replicates - part * self._batches_a_part)

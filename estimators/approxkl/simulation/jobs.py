@@ -7,17 +7,18 @@ where they ran, on how many ran at once, or on whether the run was resumed.
 import json
 import operator
 import threading
+from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from approxkl._arrays import Floats
 from approxkl._core import checks
-from approxkl._core.threads import in_order, usable_cpus
+from approxkl._core.threads import usable_cpus
 
 State: TypeAlias = dict[str, Floats]
 Row: TypeAlias = dict[str, Any]
@@ -70,6 +71,7 @@ def stream(*key: int) -> np.random.Generator:
 
 
 def on_threads(workers: int | None) -> Runner:
+    """Yield states in the tasks' order, with few in flight so that memory stays flat."""
     count = usable_cpus() if workers is None else checks.count("workers", workers, most=1024)
 
     def runner(tasks: Iterable[Task]) -> Generator[State, None, None]:
@@ -79,22 +81,16 @@ def on_threads(workers: int | None) -> Runner:
             yield from (job.run(part) for job, part in tasks)
             return
         pool = ThreadPoolExecutor(count)
+        pending: deque[tuple[Future[State], int]] = deque()  # each with the room that it takes
         try:
-            # A job's first part brings a pair into memory, which its other parts share.
-            yield from in_order(
-                lambda task: pool.submit(task[0].run, task[1]),
-                tasks,
-                4 * count,
-                lambda task: 1 if task[1] else 3,
-            )
+            for job, part in tasks:
+                # A job's first part brings a pair into memory, which its other parts share.
+                pending.append((pool.submit(job.run, part), 1 if part else 3))
+                while sum(room for _, room in pending) > 4 * count:
+                    yield pending.popleft()[0].result()
+            while pending:
+                yield pending.popleft()[0].result()
         finally:
             pool.shutdown(wait=False, cancel_futures=True)  # so that Ctrl-C returns at once
 
     return runner
-
-
-def complete(job: Job, runner: Runner) -> list[Row]:
-    """Run all the parts, and return the rows. One part is not worth a thread."""
-    if job.parts == 1:
-        return job.rows(job.run(0))
-    return job.rows(reduce(job.merge, runner((job, part) for part in range(job.parts))))

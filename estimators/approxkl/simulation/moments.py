@@ -54,7 +54,5 @@ def _dot(first: Floats, second: Floats) -> Floats:
         return np.asarray(np.vecdot(first, second))
     whole = length - length % _RUN
     runs = (side[:, :whole].reshape(rows, -1, _RUN) for side in (first, second))
-    total = np.vecdot(*runs).sum(axis=-1)
-    if whole < length:
-        total += np.vecdot(first[:, whole:], second[:, whole:])
-    return np.asarray(total)
+    rest = np.vecdot(first[:, whole:], second[:, whole:])
+    return np.asarray(np.vecdot(*runs).sum(axis=-1) + rest)

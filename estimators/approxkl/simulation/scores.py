@@ -226,13 +226,9 @@ def without_residues(row: Row) -> Row:
 
 
 @np.errstate(all="ignore")
-def without_residue_ratios(rows: list[Row], baseline: int) -> list[Row]:
+def mend_residue_ratios(rows: list[Row], baseline: int) -> None:
     """Take no ratio of residues: an estimator that has no error has 0 or ∞ times another's."""
-
-    def mended(row: Row) -> Row:
-        if row["rmse"] and rows[baseline]["rmse"]:
-            return row
-        ratio = np.divide(row["rmse"], rows[baseline]["rmse"])
-        return row | {"mse_ratio": ratio, "mse_ratio_se": 0.0 if ratio == 0 else nan}
-
-    return list(map(mended, rows))
+    for row in rows:
+        if row["rmse"] == 0 or rows[baseline]["rmse"] == 0:
+            ratio = np.divide(row["rmse"], rows[baseline]["rmse"])
+            row |= {"mse_ratio": ratio, "mse_ratio_se": 0.0 if ratio == 0 else nan}
