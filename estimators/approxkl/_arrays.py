@@ -12,7 +12,7 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -70,11 +70,9 @@ def replaying_detach(
         return array
 
     def call(argument: Any, hold: Callable[[Array], Array]) -> Floats:
-        token = _HOLD.set(hold)
-        try:
-            return function(argument)
-        finally:
-            _HOLD.reset(token)
+        context = copy_context()
+        context.run(_HOLD.set, hold)
+        return context.run(function, argument)
 
     call(base, record)
     return [call(other, partial(next, iter(held))) for other in others]

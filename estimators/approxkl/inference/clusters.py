@@ -81,11 +81,6 @@ class Clusters:
         """Return the aggregate of a 1 at each token: 1 for a mean, and a length for a sum."""
         return np.asarray((self.lengths * self.scale).sum(axis=-1) / self.share.sum(axis=-1))
 
-    @property
-    def weighs_by_length(self) -> Floats:
-        """Tell whether a token counts for less in a longer sequence."""
-        return np.asarray(np.ptp(self.scale, axis=-1) > 0)
-
     def of_tokens(self) -> Floats | None:
         """Return each token's cluster, or None if each token is its own."""
         if self.cluster is None and (self.lengths == 1).all():
@@ -214,10 +209,6 @@ class Labels:
                 f"for each, but its shape is {tuple(values.shape)}"
             )
         return cls(values)
-
-    @property
-    def kind(self) -> str:
-        return "labels" if self.values.ndim == 1 else "prompt ids"
 
     def on_host(self) -> "Labels":
         return self if namespace(self.values) is np else Labels(to_numpy(self.values))

@@ -164,7 +164,7 @@ def unequal_lengths(clusters: Clusters) -> Diagnostic:
             "is what a trainer would log, but it is not the KL of a token. token-mean gives that"
         )
 
-    return Diagnostic("unequal-lengths", clusters.weighs_by_length, message)
+    return Diagnostic("unequal-lengths", np.ptp(clusters.scale, axis=-1) > 0, message)
 
 
 def not_finite(sums: Sums) -> Diagnostic:

@@ -4,7 +4,6 @@
 for each token, and gets Student's t interval for its own mean, with errors by cluster.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -75,7 +74,7 @@ def blend_interval(
 
     # A fit shrinks λ just when a large r turns up, which hides r's tail from the residuals. So
     # the error also counts the influence that the largest r would have had without that shrinking.
-    hidden_error = None
+    hidden_error: Floats | float = 0.0
     if fit and not fit.is_held_out:
         is_largest = np.zeros(values.shape, bool)
         np.put_along_axis(is_largest, terms.ratio.argmax(axis=-1)[..., None], True, axis=-1)
@@ -86,12 +85,11 @@ def blend_interval(
 
 @np.errstate(all="ignore")
 def t_interval(
-    values: Floats, sums: Sums, confidence: float = 0.95, hidden_error: Floats | None = None
+    values: Floats, sums: Sums, confidence: float = 0.95, hidden_error: Floats | float = 0.0
 ) -> Interval:
     """Return Student's interval for the aggregate of each token's value."""
     value, stderr = sums.clusters.mean(values)
-    if hidden_error is not None:
-        stderr = np.hypot(stderr, hidden_error)
+    stderr = np.hypot(stderr, hidden_error)
     margin = t_quantile(confidence, sums.clusters.count) * stderr
     low = np.where(margin < np.inf, value - margin, -np.inf)
     high = np.where(margin < np.inf, value + margin, np.inf)
@@ -134,6 +132,6 @@ def exact_mean(clusters: Clusters, values: Floats) -> tuple[float, float, tuple[
     Take each token's KL or each row's sum. The only error is in which prefixes were drawn.
     """
     value, stderr = map(float, clusters.mean(values))
-    margin = t_quantile(0.95, clusters.count) * stderr if stderr < math.inf else math.inf
-    least = 0.0 if value >= 0 else -math.inf  # what was saved may be no KL
+    margin = t_quantile(0.95, clusters.count) * stderr
+    least = 0.0 if value >= 0 else -np.inf  # what was saved may be no KL
     return value, stderr, (max(value - margin, least), value + margin)
