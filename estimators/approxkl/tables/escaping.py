@@ -13,7 +13,12 @@ import pandas as pd
 
 from approxkl._core.storage import checksum
 
-_SPELLED = {
+_MATH = {
+    **{
+        letter: "\\" + case(unicodedata.name(letter).split()[-1])
+        for letters, case in (("αβγδζηθικμνξπρστυχψω", str.lower), ("ΓΔΘΞΠΣΥΦΨΩ", str.title))
+        for letter in letters
+    },
     **{"‖": r"\|", "±": r"\pm", "×": r"\times", "÷": r"\div", "−": "-", "·": r"\cdot"},
     **{"≤": r"\leq", "≥": r"\geq", "≈": r"\approx", "∞": r"\infty", "→": r"\to", "∇": r"\nabla"},
     **{"√": r"\surd", "°": r"{}^\circ", "†": r"\dagger", "½": r"\frac12", "∝": r"\propto"},
@@ -22,14 +27,6 @@ _SPELLED = {
     **{"ϵ": r"\epsilon", "ϕ": r"\phi", "µ": r"\mu", "Λ": r"\Lambda", "∆": r"\Delta"},
     # LaTeX has no command for a Greek capital that looks like a Latin one.
     **{g: rf"\mathrm{{{one}}}" for g, one in zip("ΑΒΕΖΗΙΚΜΝΟΡΤΧ", "ABEZHIKMNOPTX", strict=True)},
-}
-_MATH = {
-    **{
-        letter: "\\" + case(unicodedata.name(letter).split()[-1])
-        for letters, case in (("αβγδζηθικμνξπρστυχψω", str.lower), ("ΓΔΘΞΠΣΥΦΨΩ", str.title))
-        for letter in letters
-    },
-    **_SPELLED,
 }
 _LATEX = {
     **{symbol: f"${command}$" for symbol, command in _MATH.items()},
