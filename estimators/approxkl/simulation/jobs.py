@@ -49,7 +49,10 @@ class Job:
 
 def _call(function: Callable[[], list[Row]], part: int) -> State:
     with _ONE_AT_A_TIME:
-        return {"rows": pack(function())}
+        rows = function()
+    if not isinstance(rows, list):
+        raise ValueError(f"a job's function must return a list of rows, not {type(rows).__name__}")
+    return {"rows": pack(rows)}
 
 
 def pack(rows: list[Row]) -> Any:

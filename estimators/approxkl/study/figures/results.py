@@ -150,8 +150,8 @@ class Results:
         return cls(table, grids, varied, seed, stored=stored)
 
     def with_side_tables(self, tables: Mapping[str, pd.DataFrame]) -> "Results":
-        curves = {CURVES: _titled(tables[CURVES], self.varied)} if CURVES in tables else {}
-        return replace(self, side_tables={**tables, **curves})
+        sides = {stem: _titled(table, self.varied) for stem, table in tables.items()}
+        return replace(self, side_tables=sides)
 
     def with_columns(self, **columns: Any) -> "Results":
         return replace(self, table=self.table.assign(**columns))
@@ -342,7 +342,13 @@ def selected(
         is_kept &= names.isin(wanted).any(axis=1)
     if not is_kept.any():
         raise ValueError("no row has all that was chosen: choose more")
-    return results.part(is_kept)
+    sides = dict(results.side_tables)
+    for column in table.filter(["pair", "estimator"]):
+        dropped = set(table[column]) - set(table[column][is_kept])
+        for stem, side in sides.items():
+            if column in side:
+                sides[stem] = side[~side[column].isin(dropped)]
+    return replace(results.part(is_kept), side_tables=sides)
 
 
 def matching(table: pd.DataFrame, where: Mapping[str, Any]) -> pd.Series:
