@@ -84,6 +84,17 @@ def test_padding_is_found_and_left_out(value, side):
     assert [one.code for one in akl.audit(rollouts).findings if one.is_fault] == ["padding"]
 
 
+def test_an_unscored_token_does_not_hide_the_padding():
+    policy = -np.random.default_rng(0).random((8, 12))
+    sampler = policy - 0.01
+    policy[:4, 8:] = sampler[:4, 8:] = -100
+    sampler[5, 3] = np.nan
+    np.savez("a.npz", logprob=policy, sampler_logprob=sampler)
+    report = akl.audit(akl.read_rollouts("a.npz"))
+    assert report.tokens == 8 * 12 - 4 * 4 - 1
+    assert "padding" in [one.code for one in report.findings]
+
+
 def test_a_sure_last_token_is_no_padding():
     assert "padding" not in findings(
         *(np.pad(side, ((0, 0), (0, 1))) for side in drawn(*close_pair(0.3), (20, 20)))

@@ -655,3 +655,11 @@ def test_rows_of_their_own_lengths_may_end_in_sure_tokens():
     rows = [[-1.5] * (3 + row) + [0.0] * (row % 7) for row in range(16)]
     Path("a.jsonl").write_text(lines({"logprob": row, "ref_logprob": row} for row in rows))
     assert akl.read_rollouts("a.jsonl").mask.sum(axis=1).tolist() == list(map(len, rows))
+
+
+@pytest.mark.parametrize(("unit", "cell"), [("", "[-1 -2]"), ("1", "[-1 -2]"), ("[nats]", "-1.5")])
+def test_a_row_of_units_is_blamed_on_its_own_line(unit, cell):
+    rows = ["id,logprob,ref_logprob", f"unit,{unit},{unit}", *[f"a,{cell},{cell}"] * 3]
+    Path("a.csv").write_text("\n".join(rows))
+    with pytest.raises(ValueError, match="logprob at line 2 "):
+        akl.read_rollouts("a.csv")

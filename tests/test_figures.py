@@ -146,6 +146,16 @@ def test_many_estimators_differ_in_colour_and_in_grey():
     )
 
 
+def test_two_sweeps_of_one_symbol_are_told_apart_though_one_has_a_label():
+    sweeps = [
+        {"parameter": "q.mean", "values": [0, 1], "label": "start"},
+        {"parameter": "p.mean", "values": [2, 3]},
+    ]
+    pair = {"q": {"family": "normal"}, "p": {"family": "normal"}, "sweep": sweeps}
+    study = akl.run_study({"samples": 100, "figures": ["spread"], "pairs": [pair]})
+    assert "as μ (start) and μ′ vary" in study.figure("spread").caption
+
+
 def test_a_caption_describes_only_what_is_drawn():
     pairs = swept("p.mean", [0.5, 1], "shift"), swept("p.std", [1.1, 3], "wider")
     study = run(*pairs, figures=["spread", "draws-needed"])
