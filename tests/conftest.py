@@ -1,3 +1,4 @@
+import gc
 import json
 import re
 import shutil
@@ -15,6 +16,9 @@ from approxkl.plot.captions import caption_of
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# A full collection walks all that torch, jax and pandas have made, so make collections rare.
+gc.set_threshold(50_000, 20, 100)
 
 ROOT = Path(__file__).parent.parent
 # Users receive these and never make one, so their constructors are not public.
@@ -67,6 +71,13 @@ def library(request):
 @pytest.fixture(params=["torch", "jax"])
 def autograd(request):
     return Library(request.param)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Spare collections, such as each trainer's own, from walking what has been imported so far."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

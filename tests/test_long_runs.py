@@ -67,10 +67,15 @@ def finish(*arguments):
     return errors, len(Path("calls").read_text().split())
 
 
-def wait_for(condition):
+def wait_for(condition, *processes):
+    """Wait for what these processes bring about, and fail as soon as one of them has ended."""
     for _ in range(3000):
+        ended = [process for process in processes if process.poll() is not None]
         if condition():
             return
+        for process in ended:
+            errors = process.communicate()[1] or ""
+            pytest.fail(f"{process.args} ended with status {process.returncode}\n{errors}")
         time.sleep(0.1)
     pytest.fail("it never happened")
 
@@ -100,7 +105,8 @@ def interrupt(number):
     with start(*RUN, "--workers", "2") as process:
         try:
             wait_for(
-                lambda: Path("hanging").exists() and list(Path("results").glob(".approxkl/*.npz"))
+                lambda: Path("hanging").exists() and list(Path("results").glob(".approxkl/*.npz")),
+                process,
             )
             process.send_signal(number)
             errors = process.communicate(timeout=120)[1]  # its threads are still hanging
@@ -185,7 +191,8 @@ def cluster(prepared):
     ]
     try:
         wait_for(
-            lambda: Path("s.json").exists() and Path("s.json").read_text().rstrip().endswith("}")
+            lambda: Path("s.json").exists() and Path("s.json").read_text().rstrip().endswith("}"),
+            *processes,
         )
         address = json.loads(Path("s.json").read_text())["address"]
         command = [*dask, "worker", address, *local, "--nthreads", "1", "--no-nanny"]
@@ -203,10 +210,12 @@ def cluster(prepared):
 
 def test_a_cluster_that_loses_a_worker_gives_the_local_result(uninterrupted, cluster):
     address, add_worker = cluster
-    add_worker(), add_worker()
+    workers = add_worker(), add_worker()
     with start(*RUN, "--scheduler", address) as process:
         try:
-            wait_for(lambda: Path("hanging").exists() and Path("hanging").read_text())
+            wait_for(
+                lambda: Path("hanging").exists() and Path("hanging").read_text(), process, *workers
+            )
             os.kill(int(Path("hanging").read_text()), signal.SIGKILL)
             Path("hang").unlink()
             errors = process.communicate(timeout=600)[1]
@@ -222,12 +231,17 @@ def test_a_worker_that_joins_later_gets_work_beyond_the_first_ones_share(cluster
     # One thread has 4 tasks of 32 blocks in flight, and this one hangs in the first of them.
     Path("long.toml").write_text(LONG.replace("6e6", "6e7"))
     Path("mine.py").write_text(MINE.replace(">= 30", "== 30"))
-    add_worker()
+    first = add_worker()
     with start(*RUN, "--scheduler", address) as process:
         try:
-            wait_for(lambda: Path("hanging").exists())
-            late = str(add_worker().pid)
-            wait_for(lambda: Path("calls").read_text().split().count(late) > 3 * 32)
+            wait_for(lambda: Path("hanging").exists(), process, first)
+            late = add_worker()
+            wait_for(
+                lambda: Path("calls").read_text().split().count(str(late.pid)) > 3 * 32,
+                process,
+                first,
+                late,
+            )
             Path("hang").unlink()
             errors = process.communicate(timeout=600)[1]
         finally:
@@ -240,7 +254,7 @@ def test_a_cluster_that_loses_every_worker_says_so_and_ends(cluster):
     only = add_worker()
     with start(*RUN, "--scheduler", address) as process:
         try:
-            wait_for(lambda: Path("hanging").exists())
+            wait_for(lambda: Path("hanging").exists(), process, only)
             only.kill()
             errors = process.communicate(timeout=600)[1]
         finally:

@@ -1,6 +1,5 @@
 """`watch` on the real GRPOTrainer. Oracles: TRL's own `kl`, and enumeration over the vocabulary."""
 
-import gc
 import inspect
 import json
 import os
@@ -30,14 +29,6 @@ SAMPLED = ["approxkl/k1", "approxkl/k3", "approxkl/mean_ratio"]
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("model"))
-
-
-@pytest.fixture(scope="module", autouse=True)
-def frozen_heap():
-    """Each trainer collects garbage, and walking all that is imported would take most of a test."""
-    gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)
