@@ -100,7 +100,8 @@ def error_headline(results: Results) -> Presentation:
         caption += f" {SUBSET}"
     numbers: dict[str, Number] = {}
     for column in (pivot.column, "std", "bias"):
-        _, _, quoted = replace(pivot, column=column).sheet(_some(table, "point", _MOST_QUOTED))
+        unranked = replace(pivot, column=column, best=None)
+        _, _, quoted = unranked.sheet(_some(table, "point", _MOST_QUOTED))
         numbers |= quoted
     return Presentation(numbers=numbers) + pivot.headline(rows, caption, results.sample)
 
