@@ -195,3 +195,24 @@ def test_a_meter_sends_no_float64_to_a_device():
     with Watching():
         akl.Meter().update(torch.empty(Q.shape, device="meta"), P.astype(float), 1.0 * MASK)
     assert torch.float32 in types and torch.float64 not in types
+
+
+@pytest.mark.parametrize("estimator", ["fitted", "leave-one-out"])
+def test_values_that_differ_only_by_rounding_show_no_spread(estimator):
+    """A λ fitted on two outcomes makes their values equal, whatever a third would have added."""
+    rng, x = np.random.default_rng(0), np.arange(32) % 2
+    for _ in range(100):
+        q, p = (np.log(rng.dirichlet([1, 1, 0.1])) for _ in "qp")
+        found = akl.estimate(q[x], p[x], estimator=estimator, groups=range(32), on_policy=True)
+        assert "heavy-tail" in found.codes and not found.reliable
+
+
+@pytest.mark.parametrize("estimator", ["fitted", "leave-one-out"])
+def test_no_coefficient_is_fitted_to_rounding(estimator):
+    """If q is p cut short, every log-ratio is minus the KL, up to its last bit."""
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        kept = rng.dirichlet(np.ones(50))[:30]
+        x = rng.choice(30, 200, p=kept / kept.sum())
+        found = akl.estimate(np.log(kept / kept.sum())[x], np.log(kept)[x], estimator=estimator)
+        assert found.value == approx(-np.log(kept.sum()))

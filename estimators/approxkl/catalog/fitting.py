@@ -12,6 +12,8 @@ import numpy as np
 from approxkl._arrays import Floats
 from approxkl.estimators import k3_of
 
+ROUNDING = 1e-9  # the relative difference within which two values are one
+
 
 @dataclass(frozen=True)
 class Terms:
@@ -47,11 +49,18 @@ class Fit:
 
 
 @np.errstate(all="ignore")
+def varies(values: Floats) -> Floats:
+    """Tell whether any two values of a batch differ by more than rounding."""
+    low, high = values.min(axis=-1), values.max(axis=-1)
+    return np.asarray(high - low > ROUNDING * np.maximum(high, -low))
+
+
+@np.errstate(all="ignore")
 def fitted_coefficient(terms: Terms) -> Floats:
     """Return the λ that gives these draws their least variance, or 0 where there is none."""
     centred = terms.ratio - terms.ratio.mean(axis=-1, keepdims=True)
     slope = -np.einsum("...i,...i", terms.k1, centred) / np.einsum("...i,...i", centred, centred)
-    return np.where(np.isfinite(slope) & (np.ptp(terms.ratio, axis=-1) > 0), slope, 0.0)
+    return np.where(np.isfinite(slope) & varies(terms.ratio), slope, 0.0)
 
 
 @np.errstate(all="ignore")
@@ -67,11 +76,13 @@ def held_out_coefficients(terms: Terms, cluster: Floats | None) -> Floats:
         return others
 
     # The median centres the sums without carrying a spike into them.
-    first, ratio = (v - np.median(v, axis=-1, keepdims=True) for v in (terms.k1, terms.ratio))
+    middle = np.median(terms.ratio, axis=-1, keepdims=True)
+    first, ratio = terms.k1 - np.median(terms.k1, axis=-1, keepdims=True), terms.ratio - middle
     count, total, squares = (on_others(v) for v in (np.ones_like(ratio), ratio, ratio * ratio))
     spread = squares - total * total / count
     slope = (on_others(first) * total / count - on_others(first * ratio)) / spread
-    slope = np.where(np.isfinite(slope) & (spread > 1e-12 * squares), slope, 0.0)
+    rounding = 1e-12 * squares + (ROUNDING * middle) ** 2  # of these sums, and of the ratios
+    slope = np.where(np.isfinite(slope) & (spread > rounding), slope, 0.0)
     return slope if cluster is None else slope[cluster]
 
 

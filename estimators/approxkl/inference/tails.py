@@ -8,10 +8,10 @@ import math
 import numpy as np
 
 from approxkl._arrays import Floats
+from approxkl.catalog.fitting import ROUNDING, varies
 
 NO_VARIANCE = 1 / 2  # a Pareto tail of this shape or more has no variance
 NO_SKEWNESS = 1 / 3  # nor, from here, the third moment that makes a mean near normal
-_ROUNDING = 1e-9  # the relative difference within which two values are one
 
 
 @np.errstate(all="ignore")
@@ -30,7 +30,7 @@ def pareto_k(values: Floats, *, overwrite_input: bool = False) -> Floats:
     values.partition(-length - 1, axis=-1)
     tail = np.sort(values[..., -length - 1 :], axis=-1)
     steps = np.diff(tail, axis=-1)
-    is_tied = steps <= _ROUNDING * np.abs(tail[..., -1:])  # or apart only by rounding
+    is_tied = steps <= ROUNDING * np.abs(tail[..., -1:])  # or apart only by rounding
     excess = np.where(is_tied, 0, steps).cumsum(axis=-1)
     points = 30 + int(math.sqrt(length))
     spread = 1 - np.sqrt(points / (np.arange(points) + 0.5))
@@ -63,7 +63,7 @@ def hill_bound(values: Floats, length: int, floor: float) -> Floats:
     spacings = -np.diff(np.log(top + floor), axis=-1)
     bounds = (ranks * spacings).cumsum(axis=-1) / special.gammainccinv(ranks, 0.05)
     # A largest value that came twice is an outcome, and no tail.
-    is_tail = (top[..., 1:] > 0) & (spacings[..., :1] > _ROUNDING)
+    is_tail = (top[..., 1:] > 0) & (spacings[..., :1] > ROUNDING)
     return np.asarray(np.max(bounds, axis=-1, where=is_tail, initial=0))
 
 
@@ -74,4 +74,4 @@ def variance_ess(values: Floats) -> Floats:
     square *= square
     square /= square.max(axis=-1, keepdims=True)
     effective = square.sum(axis=-1) ** 2 / np.einsum("...i,...i", square, square)
-    return np.where((np.ptp(values, axis=-1) > 0) & np.isfinite(effective), effective, 0.0)
+    return np.where(varies(values) & np.isfinite(effective), effective, 0.0)
