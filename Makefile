@@ -10,7 +10,7 @@ experiments: $(VENV)/has-base
 	$(BIN)/approxkl run $(foreach one,$(ESTIMATOR),--estimator '$(one)') $(ARGS)
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -q -n auto --dist loadfile $(ARGS)
+	$(BIN)/python -m pytest -q -n auto --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/has-lint
 	$(BIN)/ruff check .

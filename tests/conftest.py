@@ -1,5 +1,6 @@
 import gc
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -20,9 +21,22 @@ settings.load_profile("seeded")
 # A full collection walks all that torch, jax and pandas have made, so make collections rare.
 gc.set_threshold(50_000, 20, 100)
 
+# These go first, so that no worker is left with one while the others have finished.
+SLOWEST = ("long_runs", "watch", "findings", "docs", "papers", "configs", "defaults", "training")
+
 ROOT = Path(__file__).parent.parent
 # Users receive these and never make one, so their constructors are not public.
 RESULT_TYPES = {"Audit", "Check", "Conformance", "Estimate", "Finding", "Moments", "StudyResult"}
+
+
+def pytest_configure(config):
+    """Workers already fill the cores, so their libraries' threads would only wait on each other."""
+    if config.getoption("numprocesses", None):
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in SLOWEST)
 
 
 def reference(name):

@@ -229,7 +229,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_local_result(uninterrupted, clu
 def test_a_worker_that_joins_later_gets_work_beyond_the_first_ones_share(cluster):
     address, add_worker = cluster
     # One thread has 4 tasks of 32 blocks in flight, and this one hangs in the first of them.
-    Path("long.toml").write_text(LONG.replace("6e6", "6e7"))
+    Path("long.toml").write_text(LONG.replace("6e6", "2e7"))
     Path("mine.py").write_text(MINE.replace(">= 30", "== 30"))
     first = add_worker()
     with start(*RUN, "--scheduler", address) as process:
