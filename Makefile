@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+COMMA := ,
 
 .PHONY: experiments test lint bench lab notebooks paper
 
@@ -17,7 +18,7 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 
-bench: $(VENV)/has-formats $(VENV)/has-torch $(VENV)/has-jax
+bench: $(VENV)/has-formats+torch+jax
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/scale.py
 
@@ -41,8 +42,8 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: try make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(VENV)
 
-# has-NAME marks that the extra NAME is installed.
+# has-NAME marks that the extra NAME is installed. has-A+B installs both in one go.
 $(VENV)/has-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt \
-		-e '.$(if $(filter base,$*),,[$*])'
-	@touch $@
+		-e '.$(if $(filter base,$*),,[$(subst +,$(COMMA),$*)])'
+	@touch $@ $(addprefix $(VENV)/has-,base $(subst +, ,$*))
