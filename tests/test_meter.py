@@ -153,6 +153,19 @@ def test_merge_changes_neither_and_reset_starts_a_step():
     assert (first.result().codes, merged.result().clusters) == (("empty",), 256)
 
 
+def test_an_interrupted_result_resets_nothing(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    meter = akl.Meter()
+    meter.update(Q, P, MASK, GROUPS)
+    before = meter.result()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("approxkl.inference.meter.auto_interval", interrupt)
+        meter.result(reset=True)
+    assert meter.result() == before
+
+
 def test_it_keeps_a_few_numbers_a_sequence_and_none_of_the_callers():
     meter, arrays = akl.Meter(), [np.tile(a, 100) for a in (Q, P, MASK)] + [GROUPS.copy()]
     meter.update(*arrays)

@@ -106,23 +106,11 @@ class Meter:
         """
         confidence = checks.number("confidence", confidence, above=0, below=1)
         Clusters.of(np.ones(1), aggregate, length)  # bad options must not wait for data
-        updates = [update.on_host() for update in self._updates]
-        self._updates = [] if reset else updates
-        if not updates:
-            return _nothing("sequence", 0, confidence)
-        totals, unit = joined([update.totals for update in updates]), updates[0].unit
-        if not totals.rows.tokens.any():
-            _, unusable, _ = totals.strays
-            return _nothing(unit, int(unusable), confidence)
-        labels = [update.labels for update in updates if update.labels]
-        groups = numbered(labels) if labels else None
-
-        sums = Sums.clustered(totals, groups, unit, aggregate, length)
-        interval = auto_interval(sums, confidence)
-        diagnostics = diagnose_auto(sums, on_policy)
-        if groups is not None:
-            diagnostics.append(unlabelled_rows(groups))
-        return summarise(as_estimator("auto"), sums, interval, diagnostics, confidence)
+        self._updates = [update.on_host() for update in self._updates]
+        estimate = _estimate(self._updates, aggregate, length, confidence, on_policy)
+        if reset:
+            self._updates = []
+        return estimate
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_updates": [update.on_host() for update in self._updates]}
@@ -168,6 +156,26 @@ def _in_place(values: Array) -> Array:
 def _require_alike(updates: list[_Update]) -> None:
     if len(layouts := dict.fromkeys(update.layout for update in updates)) > 1:
         raise ValueError(f"one Meter cannot hold both {' and '.join(layouts)}")
+
+
+def _estimate(
+    updates: list[_Update], aggregate: str, length: float | None, confidence: float, on_policy: bool
+) -> Estimate:
+    if not updates:
+        return _nothing("sequence", 0, confidence)
+    totals, unit = joined([update.totals for update in updates]), updates[0].unit
+    if not totals.rows.tokens.any():
+        _, unusable, _ = totals.strays
+        return _nothing(unit, int(unusable), confidence)
+    labels = [update.labels for update in updates if update.labels]
+    groups = numbered(labels) if labels else None
+
+    sums = Sums.clustered(totals, groups, unit, aggregate, length)
+    interval = auto_interval(sums, confidence)
+    diagnostics = diagnose_auto(sums, on_policy)
+    if groups is not None:
+        diagnostics.append(unlabelled_rows(groups))
+    return summarise(as_estimator("auto"), sums, interval, diagnostics, confidence)
 
 
 def _nothing(unit: str, unusable: int, confidence: float) -> Estimate:
