@@ -155,17 +155,29 @@ def named(name: str) -> Estimator:
 class Pair(ABC):
     """The log-ratio of p to q, on the draws of a sampler: q itself, unless one is given."""
 
-    # A family may assign these three at once, or work them out when asked.
-    kl: float = math.nan  # KL(q‖p), whatever the sampler, or NaN if it is unknown
-    mass_outside: float = math.nan  # what p gives to outcomes that q never draws, or NaN if unknown
-    obstacle: str = ""  # why no exact moments can be had, if none can
-
     width: int = 1  # the random numbers that one draw takes
     token_estimators: tuple[str, ...] = ()  # the names in `Draws.token_sums`
 
     def __init__(self, q: Distribution, p: Distribution, sampler: Distribution) -> None:
         self.q, self.p, self.sampler = q, p, sampler
         self._closed_forms: dict[str, Summary | None] = {}  # one may take seconds
+
+    # A family may assign these three at once, or work them out when asked.
+
+    @cached_property
+    def kl(self) -> float:
+        """KL(q‖p), whatever the sampler, or NaN if it is unknown."""
+        return math.nan
+
+    @cached_property
+    def mass_outside(self) -> float:
+        """What p gives to outcomes that q never draws, or NaN if that is unknown."""
+        return math.nan
+
+    @cached_property
+    def obstacle(self) -> str:
+        """Why no exact moments can be had, if none can."""
+        return ""
 
     @abstractmethod
     def draw(self, rng: np.random.Generator, size: int, logprobs: bool) -> Draws:

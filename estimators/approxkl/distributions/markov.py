@@ -169,7 +169,7 @@ class MarkovPair(Pair):
         }
 
     @cached_property
-    def kl(self) -> float:  # type: ignore[override]
+    def kl(self) -> float:
         reached = self.q._reachable().any(axis=1)
         if not np.isfinite(self.row_kl[reached]).all():
             return math.inf

@@ -154,7 +154,7 @@ class GeneralPair(Pair):
                 self._base = pair_of(*bases)
 
     @cached_property
-    def kl(self) -> float:  # type: ignore[override]
+    def kl(self) -> float:
         in_torch = self.q._in_torch, self.p._in_torch
         if self._base:
             found = self._base.kl
@@ -167,11 +167,11 @@ class GeneralPair(Pair):
         return self._given_kl if math.isnan(found) or agree(self._given_kl, found) else found
 
     @cached_property
-    def mass_outside(self) -> float:  # type: ignore[override]
+    def mass_outside(self) -> float:
         return (self._base or self._truth).mass_outside
 
     @cached_property
-    def obstacle(self) -> str:  # type: ignore[override]
+    def obstacle(self) -> str:
         return (self._base or self._truth).obstacle
 
     @cached_property

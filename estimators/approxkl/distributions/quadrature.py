@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.polynomial import chebyshev
@@ -35,8 +35,14 @@ _TO_SERIES = np.linalg.inv(chebyshev.chebvander(_NODES, 16))
 _WEIGHTS = chebyshev.chebval(1, chebyshev.chebint(_TO_SERIES, lbnd=-1))
 _TO_SLOPES = chebyshev.chebval(_NODES, chebyshev.chebder(_TO_SERIES))
 
-# An integrand at some points: its sign and log size. A sign of NaN means that the size is a bound.
-Terms: TypeAlias = tuple[Floats, Floats]
+
+class Terms(NamedTuple):
+    """An integrand at some points. A sign of NaN means that only a bound on the size is known."""
+
+    sign: Floats
+    log_size: Floats
+
+
 Integrand: TypeAlias = Callable[[Floats], Terms]  # of the log-densities of the sampler, q and p
 
 
@@ -58,7 +64,7 @@ class Quadrature:
         """Return the sampler's mass where every side is known. Unless it is 1, nothing holds."""
         if self.sampler.outline.is_complete:
             return float(np.exp(self._listed[0]).sum())
-        return self._integral(lambda logs: (np.ones(logs[0].size), logs[0]))
+        return self._integral(lambda logs: Terms(np.ones(logs[0].size), logs[0]))
 
     def masses_of_p(self) -> tuple[float, float]:
         """Return p's whole mass, and its mass where q has none."""
@@ -91,7 +97,7 @@ class Quadrature:
 
         def negative(logs: Floats) -> Terms:
             is_negative = log_values(estimator, _draws(logs)).sign < 0
-            return is_negative.astype(float), np.where(is_negative, logs[0], -math.inf)
+            return Terms(is_negative.astype(float), np.where(is_negative, logs[0], -math.inf))
 
         variance = math.inf if math.isinf(mean) else self._integral(square, 2)
         if math.isnan(mean) and variance < math.inf:
@@ -147,7 +153,7 @@ def _power(values: LogValues, logs: Floats, order: int) -> Terms:
     is_lost = np.isnan(log_size)
     bound = logs[0] + order * np.fmax(logs[2] - logs[1], 0)
     sign = np.where(is_lost | (values.is_guess & (order == 1)), math.nan, values.sign**order)
-    return sign, np.where(is_lost, bound, log_size)
+    return Terms(sign, np.where(is_lost, bound, log_size))
 
 
 def _warn_unless_converged(estimator: Estimator, mean: float, variance: float) -> None:
@@ -254,7 +260,7 @@ def _terms(integrand: Integrand, logs: Floats) -> Terms:
     sign, log_size = np.zeros(counts.shape), np.full(counts.shape, -math.inf)
     if counts.any():
         sign[counts], log_size[counts] = integrand(logs[:, counts])
-    return sign, log_size
+    return Terms(sign, log_size)
 
 
 def _remainder(end: End, integrand: Integrand, top: float) -> tuple[float, float]:

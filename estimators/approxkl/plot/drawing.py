@@ -6,6 +6,7 @@ layout then places the axes.
 """
 
 import io
+from dataclasses import dataclass
 from string import ascii_lowercase
 from typing import Any
 
@@ -84,11 +85,18 @@ def figure_files(chart: Chart, figure: PaperFigure, style: Style) -> dict[str, b
     return {f"{chart.name}.{suffix}": content for suffix, content in files.items()}
 
 
-def _layout(chart: Chart, style: Style) -> tuple[float, int, float, Size]:
-    """Return the figure's width, its columns, the width of the names down its side, and a panel.
+@dataclass(frozen=True)
+class _Layout:
+    """Sizes in inches. Those of a panel are estimates, by which text is wrapped."""
 
-    Sizes are in inches. Those of a panel are estimates, by which text is wrapped.
-    """
+    width: float
+    columns: int
+    rows: int
+    names_width: float  # for the names down the left side
+    panel: Size
+
+
+def _layout(chart: Chart, style: Style) -> _Layout:
     count, line = len(chart.panels), line_height()
     names = [name for panel in chart.panels for name in panel.names]
     longest = max((text_width(style.text(name)) for name in names), default=0)
@@ -108,13 +116,14 @@ def _layout(chart: Chart, style: Style) -> tuple[float, int, float, Size]:
     fitting = int((width - beside) / max(table, _LEAST_PANEL * line - 0.05 * count))
     wanted = chart.columns or (2 if count == 4 else 3)
     columns = max(1, min(count, fitting, wanted))
+    rows = -(-count // columns)
     y_axes = min(columns, len({panel.ylabel for panel in chart.panels}))  # abreast, with labels
     across = (width - beside - (0.15 if names else y_axes * _Y_AXIS * line)) / columns - line
-    down = float(np.clip(0.62 * across, 8.5 * line, (9.5 if count > columns else 12) * line))
+    down = float(np.clip(0.62 * across, 8.5 * line, (9.5 if rows > 1 else 12) * line))
     if names:
         lines = max(_count_lines(style.text(name, names_width)) for name in names)
         down = max(_rows_of_text(p, lines) * line if p.names else down for p in chart.panels)
-    return width, columns, names_width, (across, down)
+    return _Layout(width, columns, rows, names_width, (across, down))
 
 
 def _has_colour_bar(chart: Chart) -> bool:
@@ -132,37 +141,36 @@ def _rows_of_text(panel: Panel, lines_of_a_name: int) -> float:
 
 
 def _figure(chart: Chart, style: Style) -> PaperFigure:
-    panels = with_scales(chart.panels)
-    width, columns, names_width, size = _layout(chart, style)
+    panels, layout = with_scales(chart.panels), _layout(chart, style)
     engine = ConstrainedLayoutEngine(w_pad=0.03, h_pad=0.03, wspace=0.05, hspace=0.09)
-    figure = PaperFigure(figsize=(width, 4), layout=engine)
+    figure = PaperFigure(figsize=(layout.width, 4), layout=engine)
     FigureCanvasAgg(figure)  # so that the layout and the PNG measure each text only once
-    grid = figure.add_gridspec(-(-len(panels) // columns), columns)
+    grid = figure.add_gridspec(layout.rows, layout.columns)
     axes = [figure.add_subplot(grid[index]) for index in range(len(panels))]
     legend: Legend = {}
     for letter, panel, ax in zip(ascii_lowercase, panels, axes, strict=False):
-        entries = draw_panel(panel, ax, chart.looks, style, size, names_width)
+        entries = draw_panel(panel, ax, chart.looks, style, layout.panel, layout.names_width)
         legend = entries | legend  # a series keeps the handle of its first panel
         title = f"({letter}) {panel.title}" if len(panels) > 1 else panel.title
         # Finding a title's height is slow, and needless unless ticks are in its way.
         height: Any = None if panel.has_cells else 1
-        title = style.text(title, size[0], most_lines=3)
+        title = style.text(title, layout.panel[0], most_lines=3)
         ax.set_title(title, x=0, y=height, ha="left", multialignment="left")
-    _drop_repeated_labels(panels, axes, columns)
+    _drop_repeated_labels(panels, axes, layout.columns)
 
-    rows = [axes[start : start + columns] for start in range(0, len(axes), columns)]
+    rows = [axes[start : start + layout.columns] for start in range(0, len(axes), layout.columns)]
     lines = sum(max(map(_lines_around, row)) for row in rows)
     lines += _add_legend(figure, legend, chart, style)
     if _has_colour_bar(chart):
-        label = style.text(panels[0].shade[0], max(size[1], 1.5))
+        label = style.text(panels[0].shade[0], max(layout.panel[1], 1.5))
         shades = axes[0].collections[0]
         bar = figure.colorbar(shades, ax=axes, label=label, extend="max", aspect=30, pad=0.02)
-        set_ticks(bar.ax.yaxis, size[1], style)
+        set_ticks(bar.ax.yaxis, layout.panel[1], style)
     if chart.heading:
-        heading = style.text(chart.heading, 0.96 * width)
+        heading = style.text(chart.heading, 0.96 * layout.width)
         figure.suptitle(heading, fontsize=rcParams["axes.titlesize"], style="italic")
         lines += _count_lines(heading) + 0.6
-    figure.set_figheight(len(rows) * size[1] + lines * line_height())
+    figure.set_figheight(layout.rows * layout.panel[1] + lines * line_height())
     lend_fonts(figure)
     return figure
 

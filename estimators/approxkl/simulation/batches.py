@@ -15,7 +15,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property
 from numbers import Integral
 
 import numpy as np
@@ -32,7 +32,7 @@ from approxkl.inference.diagnostics import diagnose_auto, diagnose_t
 from approxkl.inference.intervals import auto_interval, blend_interval
 from approxkl.inference.sums import Sums
 from approxkl.simulation import scores
-from approxkl.simulation.jobs import Job, Row, State, on_threads, stream
+from approxkl.simulation.jobs import Job, Row, State, complete, on_threads, stream
 from approxkl.simulation.moments import COUNT, M2, NEGATIVE, TOTAL, pool, tally
 from approxkl.simulation.scores import Answers
 
@@ -103,11 +103,8 @@ def simulate(
         resolved,
         None if baseline is None else baseline_among(baseline, resolved),
         _seed(rng),
-    ).job()
-    runner, tasks = on_threads(workers), ((job, part) for part in range(job.parts))
-    # One part is not worth a thread.
-    done = job.run(0) if job.parts == 1 else reduce(job.merge, runner(tasks))
-    return pd.DataFrame(job.rows(done))
+    )
+    return pd.DataFrame(complete(job.job(), on_threads(workers)))
 
 
 def _seed(rng: Seed) -> int:
@@ -258,7 +255,7 @@ class SimulationJob:
             return rows
         if self._baseline_index is not None:
             rows = scores.with_baseline_doubt(rows, self._baseline_index)
-            scores.mend_residue_ratios(rows, self._baseline_index)
+            rows = scores.without_residue_ratios(rows, self._baseline_index)
         return scores.with_rmse_over_best(rows, done["products"], self.replicates)
 
     def _row(self, done: State, index: int, estimator: Estimator) -> Row:

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -97,3 +97,10 @@ def on_threads(workers: int | None) -> Runner:
             pool.shutdown(wait=False, cancel_futures=True)  # so that Ctrl-C returns at once
 
     return runner
+
+
+def complete(job: Job, runner: Runner) -> list[Row]:
+    """Run all the parts, and return the rows. One part is not worth a thread."""
+    if job.parts == 1:
+        return job.rows(job.run(0))
+    return job.rows(reduce(job.merge, runner((job, part) for part in range(job.parts))))

@@ -226,9 +226,13 @@ def without_residues(row: Row) -> Row:
 
 
 @np.errstate(all="ignore")
-def mend_residue_ratios(rows: list[Row], baseline: int) -> None:
+def without_residue_ratios(rows: list[Row], baseline: int) -> list[Row]:
     """Take no ratio of residues: an estimator that has no error has 0 or ∞ times another's."""
-    for row in rows:
-        if row["rmse"] == 0 or rows[baseline]["rmse"] == 0:
-            ratio = np.divide(row["rmse"], rows[baseline]["rmse"])
-            row |= {"mse_ratio": ratio, "mse_ratio_se": 0.0 if ratio == 0 else nan}
+
+    def mended(row: Row) -> Row:
+        if row["rmse"] and rows[baseline]["rmse"]:
+            return row
+        ratio = np.divide(row["rmse"], rows[baseline]["rmse"])
+        return row | {"mse_ratio": ratio, "mse_ratio_se": 0.0 if ratio == 0 else nan}
+
+    return list(map(mended, rows))
