@@ -208,7 +208,7 @@ def legible_texts(figure):
     """Return a figure's texts, having checked that none is cut off or lies on another."""
     figure.draw_without_rendering()
     texts = [one for one in figure.findobj(Text) if one.get_visible() and one.get_text()]
-    boxes, page = {text: text.get_window_extent() for text in texts}, figure.bbox.padded(2)
+    boxes, page = {text: text.get_window_extent() for text in texts}, figure.bbox.padded(-1)
     for text, box in boxes.items():
         assert page.contains(*box.min) and page.contains(*box.max), text
     # A box is larger than its ink, and far larger if the text slants.

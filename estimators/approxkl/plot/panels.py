@@ -115,7 +115,8 @@ def draw_panel(
         ax.set_xlabel(style.text(panel.ylabel, size[0]))
     else:
         ax.set_xlabel(style.text(panel.xlabel, size[0]))
-        ax.set_ylabel(style.text(panel.ylabel, size[1] + 0.15))
+        overhang = 0.15 if panel.title else 0  # without a title, the panel ends at the page's top
+        ax.set_ylabel(style.text(panel.ylabel, size[1] + overhang))
     return legend
 
 
