@@ -30,9 +30,9 @@ from .io.rollouts import Rollouts as Rollouts
 from .logits import kl_from_logits as kl_from_logits
 from .penalty import kl_penalty as kl_penalty
 from .simulation.batches import simulate as simulate
-from .study.custom import latex_table as latex_table
-from .study.custom import plot_table as plot_table
-from .study.custom import plot_values as plot_values
+from .study.custom.latex import latex_table as latex_table
+from .study.custom.plots import plot_table as plot_table
+from .study.custom.plots import plot_values as plot_values
 from .study.result import StudyResult as StudyResult
 from .study.running import run_study as run_study
 from .study.store import read_study as read_study

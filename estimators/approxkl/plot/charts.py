@@ -123,3 +123,8 @@ class Chart:
             labels = {"panel": panel.title, "x_label": panel.xlabel, "y_label": panel.ylabel}
             pieces += [labels | row for row in rows]
         return pd.DataFrame(pieces).dropna(axis="columns", how="all")
+
+
+def is_numeric(column: pd.Series) -> bool:
+    """Tell numbers from names. Unlike pandas, take booleans for names."""
+    return column.dtype.kind in "iuf"

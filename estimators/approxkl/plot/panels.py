@@ -20,7 +20,7 @@ from matplotlib.patches import Patch, Rectangle
 from numpy.typing import NDArray
 
 from approxkl._arrays import Floats
-from approxkl.plot.charts import Look, Panel, Scale
+from approxkl.plot.charts import Look, Panel, Scale, is_numeric
 from approxkl.plot.scales import set_ticks
 from approxkl.plot.style import Style, line_height, text_width
 from approxkl.tables.numbers import number
@@ -310,7 +310,7 @@ def _arrows(ax: Axes, series: list[Trace], looks: Mapping[str, Look]) -> Legend:
 
 def least_width(panel: Panel, style: Style) -> float:
     """Return the inches that a table's cells need. Cells along a number can do without text."""
-    if panel.kind != "heat" or _is_numeric(panel.data["x"]):
+    if panel.kind != "heat" or is_numeric(panel.data["x"]):
         return 0.0
     return _width_with_text(panel, style)
 
@@ -372,7 +372,7 @@ def _lay_out_cells(
     panel: Panel, ax: Axes, style: Style, size: Size
 ) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     """Return each row's cell. All have one size: numbers go in order, and names as they come."""
-    column, columns = pd.factorize(panel.data["x"], sort=_is_numeric(panel.data["x"]))
+    column, columns = pd.factorize(panel.data["x"], sort=is_numeric(panel.data["x"]))
     row, rows = pd.factorize(panel.data["y"], sort=not panel.names)
     ax.set_xlim(-0.5, len(columns) - 0.5)
     ax.grid(False)
@@ -381,7 +381,7 @@ def _lay_out_cells(
     if not panel.names:
         ax.set_ylim(-0.5, len(rows) - 0.5)
         _number_cells(ax.yaxis, rows, size[1], style)
-    if _is_numeric(panel.data["x"]):
+    if is_numeric(panel.data["x"]):
         _number_cells(ax.xaxis, columns, size[0], style)
         return column, row
 
@@ -404,7 +404,3 @@ def _number_cells(axis: Axis, values: pd.Index, length: float, style: Style) -> 
     room = 0.08 + max(map(text_width, texts)) if isinstance(axis, XAxis) else line_height()
     step = int(np.ceil(room * len(texts) / length))
     axis.set_ticks(np.arange(len(texts))[::step], texts[::step])
-
-
-def _is_numeric(values: pd.Series) -> bool:
-    return values.dtype.kind in "iuf"

@@ -1,16 +1,10 @@
-"""A plot or a table of the user's own, in the style of the studies.
-
-A user hands back one of our tables, perhaps filtered or stacked, and with no study to explain it.
-So its keys, the columns that say what a row is, are read off the table itself. Nothing is averaged,
-and rows that differ in a key never share a line or a cell.
-"""
+"""Plots of a user's own: a column of a table, or the values of single draws."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -23,27 +17,20 @@ from approxkl._core.text import listed
 from approxkl.catalog.selection import Chosen, as_estimators
 from approxkl.distributions.base import Seed
 from approxkl.distributions.pairing import DistributionLike, pair_of, warn_if_unknown
-from approxkl.plot.charts import Look, Panel
+from approxkl.plot.charts import Look, Panel, is_numeric
 from approxkl.plot.panels import draw_panel, handle_for
 from approxkl.plot.scales import with_scales
 from approxkl.plot.style import Style, lend_fonts
+from approxkl.study.custom.keys import in_words, key_columns, tidied
 from approxkl.study.figures.finishing import looks_for
 from approxkl.study.figures.measures import (
     MEASURES,
     measure_of,
     measured,
-    with_baseline,
-    with_means,
 )
-from approxkl.study.figures.results import titles
-from approxkl.study.figures.summaries import Best, Pivot
-from approxkl.study.grids import plain
 from approxkl.study.kinds.moments import draws
-from approxkl.tables.sheets import for_a_column
 
 _MOST_INSIDE, _MOST_ENTRIES = 6, 20  # of a legend within the axes, and of one beside them
-_COUNTS = ("samples", "sequences", "beta", "batches", "length")  # keys that are numbers
-_NOT_KEYS = ("parameter", "reliable", "baseline_reliable", "blind")
 
 
 def plot_table(
@@ -82,13 +69,13 @@ def plot_table(
     >>> akl.plot_table(table, "bias", x="capped.cap").get_xlabel()
     'capped.cap'
     """
-    table = _tidied(table, kept=(x, y))
+    table = tidied(table, kept=(x, y))
     y, x = (checks.choice("column", name, table.columns) for name in (y, x))
-    if not _is_numeric(table[y]) or (relative and "true_kl" not in table):
+    if not is_numeric(table[y]) or (relative and "true_kl" not in table):
         raise ValueError(f"y must be a column of numbers, and relative needs true_kl; y is {y!r}")
     names = table.get("penalty", table.get("estimator", pd.Series("", table.index)))
-    groups = _in_words(table, _unrelated(table, x))
-    is_along = _is_numeric(table[x])
+    groups = in_words(table, _unrelated(table, x))
+    is_along = is_numeric(table[x])
     if is_along:
         groups = _split_into_runs(table[x], names, groups)
     series = (names + ", " + groups).str.strip(", ")
@@ -141,7 +128,7 @@ def _unrelated(table: pd.DataFrame, x: str) -> list[str]:
     along = set(table.get("parameter", ())) if x == "true_kl" else set()
     if "penalty" in table:  # its name has all of these
         along |= {"placement", "weight"}
-    keys = [key for key in _key_columns(table) if key not in (x, "estimator", "penalty", *along)]
+    keys = [key for key in key_columns(table) if key not in (x, "estimator", "penalty", *along)]
     if x in ("samples", "sequences") and "true_kl" in table and "pair" not in table:
         keys.append("true_kl")
     return [key for key in keys if table[key].nunique(dropna=False) > 1]
@@ -234,137 +221,3 @@ def _draw(
     ax.legend([handle for _, handle in entries], texts, frameon=False, **options)
     lend_fonts(ax)
     return ax
-
-
-def latex_table(
-    table: pd.DataFrame,
-    value: str,
-    rows: str | Sequence[str] = "pair",
-    columns: str = "estimator",
-    *,
-    relative: bool = False,
-    best: Best | None = None,
-) -> str:
-    r"""Pivot one column of a table into a booktabs `tabular`.
-
-    A measured value is rounded by its error, and has a † if that cannot be trusted.
-
-    Parameters
-    ----------
-    table
-        From `simulate` or a study. Filter it first to keep the result short.
-    value
-        The column to show, such as "rmse" or "exact_std".
-    rows, columns
-        The columns whose values head the rows and the columns. Nothing is ever averaged: if several
-        of the table's rows would share a cell, what tells them apart is added to `rows`.
-    relative
-        Whether to divide by the true KL.
-    best
-        Set in bold each row's "min", its "max", or the value nearest to "zero"; and any that is
-        shown to be within 5% of it. A row that is too noisy to tell has no bold. A value with a †
-        is never the best, and the "min" of a bias is the one nearest to 0.
-
-    Returns
-    -------
-    LaTeX, to put in a `table` of your own. One that is too wide for a column is set small, and
-    shrinks to fit the line, for which it needs graphicx.
-
-    Examples
-    --------
-    >>> import approxkl as akl
-    >>> table = akl.simulate(akl.Normal(0, 1), akl.Normal(2, 1), samples=10, rng=0)
-    >>> print(akl.latex_table(table, "exact_std", "true_kl", best="min").splitlines()[4])
-    $2$ & {\bfseries\boldmath $2$} & $4.9$ & $7.04$ \\
-    """
-    keys = [rows] if isinstance(rows, str) else list(rows)
-    table = _tidied(table, kept=[*keys, columns, value])
-    if keys == ["pair"] and "pair" not in table:
-        keys = ["true_kl"]
-    value, columns, *keys = (
-        checks.choice("column", c, table.columns) for c in (value, columns, *keys)
-    )
-    if not _is_numeric(table[value]):
-        raise ValueError(f"{value} holds no numbers: give it as rows or columns instead")
-    if not keys or len({*keys, columns}) <= len(keys):
-        raise ValueError("rows must name one or more columns, each once, and not that of `columns`")
-    if relative and "true_kl" not in table:
-        raise ValueError("relative needs the column true_kl")
-    table, keys = _told_apart(table, keys, columns)
-    ranks: Any = None if best is None else checks.choice("best", best, ("min", "max", "zero"))
-    sheet, notes, _ = Pivot(value, keys, columns, relative, ranks, prefers_exact=False).sheet(table)
-    return for_a_column(sheet, notes) + "\n"
-
-
-def _told_apart(
-    table: pd.DataFrame, keys: list[str], columns: str
-) -> tuple[pd.DataFrame, list[str]]:
-    def count(names: list[str]) -> int:
-        return len(table.drop_duplicates([*names, columns]))
-
-    swept = [name for name in _swept_columns(table) if name not in (*keys, columns)]
-    if len(swept) > 1:  # each pair fills its own, so together they take one column
-        table = table.assign(at=_in_words(table, swept)).drop(columns=swept)
-    for key in [*_key_columns(table), *table.filter(["true_kl"])]:
-        if key not in (*keys, columns) and count([*keys, key]) > count(keys):
-            keys = [*keys, key]
-    if count(keys) < len(table):
-        raise ValueError(
-            "several rows would share a cell: name in `rows` the column that tells them apart"
-        )
-    return table, keys
-
-
-def _tidied(table: pd.DataFrame, kept: Sequence[str] = ()) -> pd.DataFrame:
-    """Fold each estimator's parameters into its name, but for the columns that are `kept`."""
-    if not isinstance(table, pd.DataFrame):
-        raise ValueError(f"table must be a DataFrame, such as a study's .table, not {table!r:.40}")
-    if table.empty:
-        raise ValueError("the table has no rows: check how it was filtered")
-    table = with_means(table.reset_index(drop=True))
-    if "estimator" not in table:
-        return table
-    names = tuple(f"{name}." for name in table["estimator"].unique())
-    varied = {c: c.rpartition(".")[2] for c in table if str(c).startswith(names) and c not in kept}
-    table = table.assign(estimator=titles(table, "estimator", varied)).drop(columns=list(varied))
-    cell = [*table.filter(["true_kl"]), *(key for key in _key_columns(table) if key != "estimator")]
-    if cell and "reliable" in table:
-        is_baseline = table.get("mse_ratio", pd.Series(np.nan, table.index)) == 1
-        table = with_baseline(table, is_baseline, cell)
-    return table
-
-
-def _swept_columns(table: pd.DataFrame) -> list[str]:
-    """Return the columns of swept parameters. A study's table has them just after `parameter`."""
-    named, swept = set(table.get("parameter", ())), list[str]()
-    for before, column in pairwise(["", *table]):
-        follows = "parameter" in table and before in ("parameter", *swept)
-        is_placed = follows and column not in ("true_kl", "samples")
-        if _is_numeric(table[column]) and (is_placed or column in named or "." in str(column)):
-            swept.append(column)
-    return swept
-
-
-def _key_columns(table: pd.DataFrame) -> list[str]:
-    numeric_keys = {*_swept_columns(table), *_COUNTS}
-    keys = [column for column in table if column in numeric_keys or not _is_numeric(table[column])]
-    return [key for key in keys if key not in _NOT_KEYS]
-
-
-def _in_words(table: pd.DataFrame, columns: Sequence[str]) -> pd.Series:
-    """Name each row by these columns: text as it is, and a number with its column's name."""
-
-    def words(column: str, value: object) -> str:
-        if isinstance(value, str):
-            return value
-        if pd.isna(value):
-            return ""
-        return f"{column} = {value if isinstance(value, bool) else plain(float(str(value)))}"
-
-    rows = table[list(columns)].to_dict("records") if columns else [{}] * len(table)
-    names = [", ".join(filter(None, map(words, row, row.values()))) for row in rows]
-    return pd.Series(names, table.index)
-
-
-def _is_numeric(column: pd.Series) -> bool:
-    return column.dtype.kind in "iuf"
