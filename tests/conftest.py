@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from hypothesis import settings
+from scipy import optimize, stats
 
 import approxkl as akl
 from approxkl.cli import main
@@ -26,7 +27,8 @@ SLOWEST = ("long_runs", "watch", "findings", "docs", "papers", "configs", "defau
 
 ROOT = Path(__file__).parent.parent
 # Users receive these and never make one, so their constructors are not public.
-RESULT_TYPES = {"Audit", "Check", "Conformance", "Estimate", "Finding", "Moments", "StudyResult"}
+RESULT_TYPES = {"Audit", "Check", "Comparison", "Conformance", "Estimate", "Finding", "Moments"}
+RESULT_TYPES |= {"StudyResult"}
 
 
 def pytest_configure(config):
@@ -170,6 +172,16 @@ def holes_in(study):
     captions = [say(chart) for chart in study._shown.charts for say in (caption_of, details_of)]
     hole = re.compile(r"\bnan\b|  | [,.;)%]|\(\)|^[ ,.;]", re.IGNORECASE)
     return [text for text in [*study.findings, *captions] if hole.search(text)]
+
+
+def exact_upper_end(sums, sizes):
+    """Solve Wilson's equation by bisection, and add the allowance of docs/maths.md."""
+    kl, count = sums.sum() / sizes.sum(), len(sums)
+    parts, t = (sums - kl * sizes) / sizes.sum(), stats.t.ppf(0.975, count - 1)
+    variance = parts @ parts * count / (count - 1)
+    growth = max((parts**3).sum(), 0) / (parts @ parts or 1)
+    reach = optimize.bisect(lambda x: x * x - t * t * (variance + growth * x), 0, 1e3, xtol=1e-15)
+    return kl + np.hypot(reach, np.log(20) * kl / count)
 
 
 def snapshot(folder):

@@ -6,7 +6,7 @@ import runpy
 import numpy as np
 import pandas as pd
 import pytest
-from conftest import ROOT
+from conftest import ROOT, exact_upper_end
 from pytest import approx
 
 import approxkl as akl
@@ -123,7 +123,7 @@ def test_the_exact_kl_leads_and_fixed_text_is_said_to_disagree_with_it():
     found = audited(healthy)
     rows = healthy["exact_kl"].mean(axis=1)
     reach = 1.998341 * rows.std(ddof=1) / 8  # Student's t with 63 degrees of freedom
-    assert found.exact_interval == approx((rows.mean() - reach, rows.mean() + reach))
+    assert found.exact_interval == approx((rows.mean() - reach, exact_upper_end(rows, np.ones(64))))
     assert str(found).split("\n\n")[1].startswith("By the saved exact KL")
     assert "exact-mismatch" not in codes(found)
     found = audited(fixed)

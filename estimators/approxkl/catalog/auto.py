@@ -141,14 +141,22 @@ def value_and_bounds(
     low = np.fmax(np.fmax(low, spike_proof), 0)
     value = np.maximum(blend(coefficient), low)
 
-    # Wilson's score bound: a k1 that is skewed to the right has more variance at a higher mean.
-    u = k1.influence
-    cubes = np.einsum("...i,...i,...i", u, u, u).clip(0)
-    skew = t * t / 2 * np.nan_to_num(cubes / np.einsum("...i,...i", u, u))
-    high = np.maximum(k1.value, value) + skew + np.hypot(skew, t * np.sqrt(cov.k1))
+    high = np.maximum(k1.value, value) + skewed_margin(k1.influence, np.sqrt(cov.k1), t)
     stderr = cov.of_blend(coefficient) ** 0.5
     stderr, high = (np.where(np.isnan(x), np.inf, x) for x in (stderr, high))
     return value, stderr, low, high
+
+
+@np.errstate(all="ignore")
+def skewed_margin(influence: Floats, stderr: Floats | float, t: float) -> Floats:
+    """Return the way from a mean up to Wilson's score bound, which is t errors if there is no skew.
+
+    Values that are skewed to the right have more variance at a higher mean.
+    """
+    u = influence
+    cubes = np.einsum("...i,...i,...i", u, u, u).clip(0)
+    skew = t * t / 2 * np.nan_to_num(cubes / np.einsum("...i,...i", u, u))
+    return np.asarray(skew + np.hypot(skew, t * stderr))
 
 
 def auto_of(log_ratio: Floats) -> Floats:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from approxkl._arrays import Floats
-from approxkl.catalog.auto import Mean, rule_of_three, t_quantile, value_and_bounds
+from approxkl.catalog.auto import Mean, rule_of_three, skewed_margin, t_quantile, value_and_bounds
 from approxkl.catalog.estimator import Draws, Estimator
 from approxkl.catalog.fitting import Terms
 from approxkl.inference import tails
@@ -55,9 +55,16 @@ def auto_interval(sums: Sums, confidence: float = 0.95) -> Interval:
     unseen = np.where(sums.k1_shape > tails.NO_VARIANCE, rule_of_three(confidence) * mean_beyond, 0)
     high = np.maximum(high, sums.k1.value + unseen / sums.tokens * size)
 
-    if sums.rounding_bias:  # √k3 is about a norm of log r, which rounding raises by at most its own
-        low = np.maximum(np.sqrt(low) - np.sqrt(sums.rounding_bias * size), 0) ** 2
+    low = less_rounding(low, sums)
     return _unless_infinite(Interval(value, stderr, low, high, sums.coefficient), sums)
+
+
+def less_rounding(low: Floats, sums: Sums) -> Floats:
+    """√k3 is about a norm of log r, which 16-bit rounding raises by at most its own."""
+    if not sums.rounding_bias:
+        return low
+    added = sums.rounding_bias * sums.clusters.tokens_per_unit
+    return np.asarray(np.maximum(np.sqrt(low) - np.sqrt(added), 0) ** 2)
 
 
 @np.errstate(all="ignore")
@@ -131,7 +138,18 @@ def exact_mean(clusters: Clusters, values: Floats) -> tuple[float, float, tuple[
 
     Take each token's KL or each row's sum. The only error is in which prefixes were drawn.
     """
-    value, stderr = map(float, clusters.mean(values))
-    margin = t_quantile(0.95, clusters.count) * stderr
+    mean, t = clusters.aggregate(values), t_quantile(0.95, clusters.count)
+    value, stderr = float(mean.value), float(mean.stderr)
     least = 0.0 if value >= 0 else -np.inf  # what was saved may be no KL
-    return value, stderr, (max(value - margin, least), value + margin)
+    high = value + margin_above(value, mean.influence, stderr, clusters.count)
+    return value, stderr, (max(value - t * stderr, least), high)
+
+
+def margin_above(excess: float, influence: Floats, stderr: float, clusters: int) -> float:
+    """Return the way up to the end of a 95% interval for a mean over prompts.
+
+    A few prompts hold much of a real KL, and a batch that lacks them looks both low and precise. So
+    this allows for skew, and for three prompts, not drawn, that exceed the rest by `excess`.
+    """
+    skewed = skewed_margin(influence, stderr, t_quantile(0.95, clusters))
+    return float(np.hypot(skewed, rule_of_three(0.95) * max(excess, 0) / clusters))

@@ -77,7 +77,8 @@ class Sums:
     """One batch of real log-probs, or simulated batches along the first axis, on the host."""
 
     def __init__(self, totals: Subtotals, clusters: Clusters, empty_rows: Sequence[int] = ()):
-        self.rows, self.clusters, self.empty_rows = totals.rows, clusters, empty_rows
+        self.totals, self.rows = totals, totals.rows
+        self.clusters, self.empty_rows = clusters, empty_rows
         self.tokens = tokens = np.asarray(self.rows.tokens.sum(axis=-1))
         self.ratio, self.weight = Excess(*totals.ratio), Excess(*totals.weight)
         self.is_weighted = totals.is_weighted
