@@ -7,10 +7,12 @@ from collections.abc import Callable, Mapping
 import torch
 
 
-def race(contenders: Mapping[str, Callable[[], object]], on_gpu: bool) -> dict[str, float]:
+def race(
+    contenders: Mapping[str, Callable[[], object]], on_gpu: bool, rounds: int = 7
+) -> dict[str, float]:
     """Return each one's median seconds. They take turns, so that a busy spell slows them alike."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(1 + (25 if on_gpu else 7)):
+    for _ in range(1 + (25 if on_gpu else rounds)):
         for name, contender in contenders.items():
             if not on_gpu:  # a pause would let a GPU's clock drop
                 time.sleep(0.05)  # for the last one's threads to stop spinning

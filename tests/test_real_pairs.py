@@ -17,8 +17,8 @@ from scipy.special import log_softmax
 import approxkl as akl
 from approxkl._core.storage import checksum
 from approxkl.distributions import condensed, fidelity
-from approxkl.io import benchmark, recording
-from approxkl.io.rollouts import OUTCOME_FIELDS
+from approxkl.io import benchmark
+from approxkl.io.rollouts import OUTCOME_FIELDS, save
 
 every_pair = pytest.mark.parametrize("name", benchmark.BUNDLED)
 ESTIMATORS = [*fidelity.CHECKED, *fidelity.CHECKED_HEADS]
@@ -32,17 +32,24 @@ def vocabularies(noise, count=6, size=5000):
     return log_softmax(logits, axis=1), log_softmax(other, axis=1)
 
 
+def histogram(q, p):
+    torch = pytest.importorskip("torch")
+    return condensed.Histogram(
+        *(x.numpy() for x in condensed.histogram_of(*map(torch.tensor, (q, p))))
+    )
+
+
 def recorded(q, p, path="mine.npz"):
     """Save six positions as three sequences of 1, 2 and 3 tokens, of which two share a prompt."""
     mask = np.tri(3, dtype=bool)
-    outcomes = map(np.array, zip(*map(condensed.condensed, q, p), strict=True))
+    outcomes = condensed.condensed(histogram(q, p))
     arrays = {"logprob": q[:, 0], "ref_logprob": p[:, 0]} | dict(
         zip(OUTCOME_FIELDS, outcomes, strict=True)
     )
     for name, values in arrays.items():
         arrays[name] = np.zeros((3, 3, *values.shape[1:]), values.dtype)
         arrays[name][mask] = values
-    recording.save(arrays | {"mask": mask, "group": np.array([7, 3, 3])}, Path(path))
+    save(arrays | {"mask": mask, "group": np.array([7, 3, 3])}, Path(path))
     return path
 
 
@@ -71,13 +78,15 @@ def test_a_condensed_pair_has_the_moments_of_the_whole_vocabulary(noise):
 
 
 def test_the_check_notices_a_careless_condensing(monkeypatch):
-    q, p = (side[0] for side in vocabularies(2))
+    q, p = vocabularies(2)
+    fine, exact = histogram(q, p), (np.exp(q) * (q - p)).sum(axis=1)
 
     def errors():
-        return fidelity.errors_of(fidelity.compared(q, p, condensed.condensed(q, p))[None])
+        outcomes = condensed.condensed(fine)
+        return fidelity.errors_of(exact, outcomes, fidelity.compared(fine, outcomes))
 
     assert errors().are_small
-    monkeypatch.setattr(condensed, "_CELLS", 4)
+    monkeypatch.setattr(condensed, "_bins_of", lambda q, _: 0 * q + np.arange(128) // 43)
     assert errors().kl > 0.005 and errors().spread > 0.02
 
 

@@ -5,7 +5,8 @@ log-ratio, and a bin stands for so many equally likely tokens. That is still a p
 distributions, so every moment is a sum, and a token can be drawn afresh.
 
 Pooling loses only the spread of the log-ratio within a bin. Far from p, k3's variance rests on a
-few rare tokens, which bins of equal width would dilute. So the edges are those that lose least.
+few rare tokens, which bins of equal width would dilute. So a fine `Histogram` is taken first, on
+the model's own device, and its cells are merged where that loses least.
 """
 
 import math
@@ -13,12 +14,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from approxkl._arrays import Floats
+from approxkl._arrays import Array, Floats
+from approxkl.estimators import k3_of
 
 HEAD = 32
 LISTED, BINS = 2 * HEAD, 28  # columns for single tokens, and then for pooled ones
-_CELLS = 128  # of equal width, which are merged into the bins
-_REACH = 100.0  # log-ratios beyond it, as of banned tokens, get an extra cell at each end
+CELLS = 1024  # of a histogram
+_COARSE = 128  # runs of its cells, at whose ends a bin may end
+_REACH = 100.0  # log-ratios beyond it, as of banned tokens, get a run of their own at each end
+
+
+class Histogram(NamedTuple):
+    """Both distributions, with a row for each position."""
+
+    listed: Array  # log q and log p of the likeliest tokens, on the second axis, or −inf
+    tokens: Array  # their ids, or −1
+    cells: Array  # of the other tokens: Σ q, Σ p, Σ q log q and their number, on the second axis
 
 
 class Outcomes(NamedTuple):
@@ -50,67 +61,79 @@ class Outcomes(NamedTuple):
         return np.concatenate([np.zeros(self.tokens.shape), self.log_count], axis=-1)
 
 
-@np.errstate(all="ignore")
-def condensed(logprob: Floats, ref_logprob: Floats) -> Outcomes:
-    """Condense one position, from both sides' log-probs of the whole vocabulary."""
-    size = min(HEAD, logprob.size)
-    tops = [np.argpartition(-side, size - 1)[:size] for side in (logprob, ref_logprob)]
-    listed = np.union1d(*tops)
-    listed = listed[np.argsort(-logprob[listed], kind="stable")]
-    is_pooled = np.maximum(logprob, ref_logprob) > -math.inf
-    is_pooled[listed] = False
+def histogram_of(logprob: Array, ref_logprob: Array) -> Histogram:
+    """Take torch tensors of positions × vocabulary, and return tensors on their device."""
+    import torch
 
-    sides = np.full((2, LISTED + BINS), -math.inf)
-    sides[:, : listed.size] = logprob[listed], ref_logprob[listed]
-    log_count: Floats = np.zeros(BINS)
-    if is_pooled.any():
-        *sides[:, LISTED:], log_count = _pooled(logprob[is_pooled], ref_logprob[is_pooled])
-    tokens = np.full(LISTED, -1, np.int32)
-    tokens[: listed.size] = listed
-    level = sides.max(axis=0)
-    log_ratio = np.where(level > -math.inf, sides[1] - sides[0], 0.0)
-    level, log_ratio, log_count = (one.astype(np.float16) for one in (level, log_ratio, log_count))
-    return Outcomes(level, log_ratio, log_count, tokens)
+    sides, (count, size) = (logprob, ref_logprob), logprob.shape
+    tops = torch.cat([side.topk(min(HEAD, size), sorted=False).indices for side in sides], 1)
+    tops = tops.sort().values
+    is_repeat = tops.diff(prepend=tops[:, :1] - 1) == 0
+    listed = torch.stack([side.gather(1, tops).masked_fill(is_repeat, -math.inf) for side in sides])
+    order = listed[0].nan_to_num().masked_fill(is_repeat, -math.inf).neg().argsort(stable=True)
+    listed = listed.gather(2, order.expand(2, -1, -1)).transpose(0, 1)
+    tokens, spare = tops.masked_fill(is_repeat, -1).gather(1, order), (0, LISTED - order.shape[1])
 
+    d = (ref_logprob - logprob).nan_to_num_(0.0)
+    is_far = d.abs() > _REACH
+    within, run = d.masked_fill(is_far, 0.0), CELLS // _COARSE
+    low, high = within.amin(1, keepdim=True), within.amax(1, keepdim=True)
+    scale = (CELLS - 2 * run - 1) / (high - low).clamp(min=1e-12)
+    cell = d.sub_(low).mul_(scale).add_(run).clamp_(0, CELLS - 1).long().scatter_(1, tops, CELLS)
 
-def _pooled(logprob: Floats, ref_logprob: Floats) -> tuple[Floats, Floats, Floats]:
-    """Return the log of each bin's mass under q and under p, and of its number of tokens."""
-    q, p, d = np.exp(logprob), np.exp(ref_logprob), ref_logprob - logprob
-    within = d[np.abs(d) < _REACH]
-    low, width = (within.min(), np.ptp(within)) if within.size else (0.0, 0.0)
-    cell = np.floor((d - low) * ((_CELLS - 1) / (width or 1))).clip(-1, _CELLS).astype(np.intp) + 1
-    is_used = np.bincount(cell) > 0
-    starts = _best_starts(*(np.bincount(cell, side)[is_used] for side in (q, p)))
-    bins = starts.searchsorted(is_used.cumsum() - 1, side="right")[cell] - 1
-    mass, ref_mass = np.bincount(bins, q, BINS), np.bincount(bins, p, BINS)
-    # So many equal tokens have the same entropy as those in the bin.
-    mean_logprob = np.bincount(bins, np.where(q > 0, q * logprob, 0.0), BINS) / mass
-    log_count = np.where(
-        mass > 0, np.log(mass) - mean_logprob, np.log(np.bincount(bins, None, BINS))
+    # A mass that underflowed would pass for a ban. Apple's GPUs lack float64.
+    wide = torch.float32 if logprob.is_mps else torch.float64
+    q, p = (side.to(wide, copy=True).mul_(math.log2(math.e)).exp2_() for side in sides)
+    weights = q, p, q * logprob.nan_to_num(), q.new_ones(1).expand_as(q)
+    cells = [q.new_zeros(count, CELLS + 1).scatter_add_(1, cell, one) for one in weights]
+    return Histogram(
+        torch.nn.functional.pad(listed, spare, value=-math.inf),
+        torch.nn.functional.pad(tokens, spare, value=-1).int(),
+        torch.stack(cells, 1)[..., :CELLS],
     )
-    return np.log(mass), np.log(ref_mass), log_count.clip(0)
 
 
-def _best_starts(q: Floats, p: Floats) -> Floats:
-    """Return the first cell of each bin, by dynamic programming over these masses of the cells."""
-    size = q.size
-    if size <= BINS:
-        return np.arange(size)
-    # Entry (i, j) is for a bin of the cells from i to j.
-    is_bin = np.triu(np.ones((size, size), bool))
-    mass, ref_mass = ((is_bin * side / side.sum()).cumsum(axis=1) for side in (q, p))
-    d = np.nan_to_num(np.log(ref_mass / mass)).clip(-_REACH, _REACH)
-    k3, loss = np.expm1(d) - d, np.where(is_bin, 0.0, math.inf)
-    for moment in (mass * k3, mass * d**2, mass * k3**2):  # the KL, and k1's and k3's variance
-        apart = (is_bin * moment.diagonal()).cumsum(axis=1)
-        loss += np.nan_to_num(np.abs(apart - moment) / apart[0, -1])
+@np.errstate(all="ignore")
+def unrounded(histogram: Histogram) -> tuple[Floats, Floats, Floats]:
+    """Return each column's log-mass under q and under p, and the log of each cell's count."""
+    mass, _, moment, count = np.moveaxis(histogram.cells, 1, 0)
+    q, p = np.concatenate([histogram.listed, np.log(histogram.cells[:, :2])], 2).swapaxes(0, 1)
+    # So many equal tokens have the same entropy as those in the cell.
+    log_count = np.where(mass > 0, np.log(mass) - moment / mass, np.log(count))
+    return q, p, log_count.clip(0)
 
-    least, choices = loss[0], []  # of the cells up to each, in so many bins
-    for _ in range(BINS - 1):
-        total = least[:-1, None] + loss[1:]
-        choices.append(total.argmin(axis=0) + 1)
-        least = total.min(axis=0)
-    starts = [size]
-    for choice in reversed(choices):
-        starts.append(choice[starts[-1] - 1])
-    return np.array([0, *starts[:0:-1]])
+
+@np.errstate(all="ignore")
+def condensed(histogram: Histogram) -> Outcomes:
+    """Take a histogram that is on the host."""
+    runs = histogram.cells.reshape(len(histogram.cells), 4, _COARSE, -1).sum(axis=-1, dtype=float)
+    is_in_bin = _bins_of(runs[:, 0], runs[:, 1])[..., None] == np.arange(BINS)
+    q, p, log_count = unrounded(histogram._replace(cells=runs @ is_in_bin))
+    level = np.maximum(q, p)
+    log_ratio = np.where(level > -math.inf, p - q, 0.0)
+    level, log_ratio, log_count = (one.astype(np.float16) for one in (level, log_ratio, log_count))
+    return Outcomes(level, log_ratio, log_count, histogram.tokens)
+
+
+def _bins_of(q: Floats, p: Floats) -> Floats:
+    """Number each run's bin, by Ward's method: the two neighbours that lose least are merged."""
+    d = np.nan_to_num(np.log(p / q)).clip(-_REACH, _REACH)
+    k3, weight = k3_of(d), np.full(q.shape, 1e-100)
+    # To pool loses the variance of d times a curvature: of the KL, and of k1's and k3's variance.
+    for value, curvature in ((k3, 0.5), (d**2, 1 + np.abs(d)), (k3**2, np.expm1(d) ** 2 + k3)):
+        weight += np.nan_to_num(q * curvature / (q * value).sum(axis=1, keepdims=True), posinf=0)
+    # Banned tokens stay apart, though they have no weight under q.
+    weight[:, [0, -1]] = np.where((q + p)[:, [0, -1]] > 0, 1e100, 1e-100)
+
+    rows, starts = np.arange(len(q)), np.tile(np.arange(_COARSE), (len(q), 1))
+    is_start = np.ones(q.shape, bool)
+    while starts.shape[1] > BINS:
+        loss = np.diff(d) ** 2 / (1 / weight[:, :-1] + 1 / weight[:, 1:])
+        at = loss.argmin(axis=1)
+        left, right = (rows, at), (rows, at + 1)
+        weight[left] += weight[right]
+        d[left] += (d[right] - d[left]) * weight[right] / weight[left]
+        is_start[rows, starts[right]] = False
+        is_kept = np.arange(starts.shape[1]) != at[:, None] + 1
+        weight, d, starts = (one[is_kept].reshape(len(q), -1) for one in (weight, d, starts))
+    return np.asarray(is_start.cumsum(axis=1) - 1)

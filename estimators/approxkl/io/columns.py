@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from approxkl._arrays import Floats, to_numpy
-from approxkl.io.fields import LABELS, MASKS, TOKENS, Fields, refusal
+from approxkl.io.fields import HEADS, LABELS, MASKS, TOKENS, Fields, refusal
 
 MAX_POSITIONS = 50_000_000
 MB = 10**6
@@ -181,6 +181,8 @@ def column_of(role: str, name: str, data: Any, row_name: Place) -> Column:
     """Read an array or a list, whose first axis is the rows."""
     typed = data if hasattr(data, "shape") else next(iter(data), None)
     stored_as = str(getattr(typed, "dtype", "")).removeprefix("torch.")
+    if role in HEADS and hasattr(data, "shape") and len(data.shape) == 3:
+        data = data.reshape(len(data), -1)
     if role not in LABELS:
         if hasattr(data, "shape") and stored_as == "object":
             data = data.tolist()

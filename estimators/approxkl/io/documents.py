@@ -2,6 +2,7 @@
 
 Somewhere in such a document are the rollouts, in one of two shapes: *arrays* by name, whose first
 axis is the rows; or a list of *records*, each of which holds a token, a sequence or a batch.
+Or else it holds servers' replies, which `reply_files` reads.
 """
 
 import importlib
@@ -10,6 +11,7 @@ import pickle
 import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
 from typing import IO, Any, TextIO, TypeAlias
 
 import numpy as np
@@ -27,6 +29,8 @@ from approxkl.io.columns import (
     table_of,
 )
 from approxkl.io.fields import NAMES, Fields, NoRollouts
+from approxkl.io.replies import replies_in
+from approxkl.io.reply_files import read_replies
 
 BLOCK = 1_000_000  # tokens that are read at a time
 
@@ -39,6 +43,7 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
     "collections.deque": lambda *_: [],
     "builtins.bytes": lambda *_: b"",  # which pickle calls only for an empty string of them
 }
+_AN_ARRAY = "it begins a JSON array, not a record: name the file .json"
 _CURE = "save a plain dict of tensors or arrays, with torch.save's defaults"
 
 
@@ -192,28 +197,61 @@ def _unnested(record: Mapping[Any, Any], prefix: str = "") -> Record:
 def read_json(file: IO[bytes], fields: Fields) -> Iterator[Table]:
     with as_text(file, errors="backslashreplace") as text:
         try:
-            tables = read_document(json.load(text, object_pairs_hook=_without_repeats), fields)
+            document = json.load(text, object_pairs_hook=_without_repeats)
         except json.JSONDecodeError as error:
             if error.msg != "Extra data":
                 raise _broken_json(error, error.lineno) from None
             text.seek(0)  # it is JSON Lines by another name
-            tables = _read_records(_lines(text), fields)
-        yield from tables
+            yield from _read_lines(text, fields)
+            return
+        if _holds_replies(document, fields):
+            yield read_replies(_one_by_one([("", document)]), fields)
+        else:
+            yield from read_document(document, fields)
 
 
 def read_json_lines(file: IO[bytes], fields: Fields) -> Iterator[Table]:
     with as_text(file, errors="backslashreplace") as text:
-        yield from _read_records(_lines(text), fields)
+        yield from _read_lines(text, fields)
+
+
+def _read_lines(text: TextIO, fields: Fields) -> Iterator[Table]:
+    lines = _lines(text)
+    for place, first in lines:
+        records = chain([(place, first)], lines)
+        if _holds_replies(first, fields):
+            yield read_replies(_one_by_one(records), fields)
+        elif isinstance(first, list):
+            raise ValueError(_AN_ARRAY)
+        else:
+            yield from _read_records(records, fields)
+
+
+def _holds_replies(value: Any, fields: Fields) -> bool:
+    """A trainer's dump may keep its server's reply beside its own fields, which then come first."""
+    record = value[0] if isinstance(value, list) and value else value
+    has_replies = any(replies_in(record))
+    return has_replies and not _holds_lists(_unnested(record), fields)
+
+
+def _one_by_one(values: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """SGLang and llama.cpp answer several prompts with a list of replies."""
+    for place, value in values:
+        if not isinstance(value, list):
+            yield place or "the reply", value
+            continue
+        for number, one in enumerate(value):
+            yield f"reply {number} on {place}" if place else f"reply {number}", one
 
 
 def _lines(text: TextIO) -> Iterator[tuple[str, Any]]:
     for number, line in enumerate(text, 1):
-        if number == 1 and line.startswith("["):
-            raise ValueError("it begins a JSON array, not a record: name the file .json")
         if line := line.strip("\ufeff \t\r\n"):
             try:
                 yield f"line {number}", json.loads(line, object_pairs_hook=_without_repeats)
             except json.JSONDecodeError as error:
+                if number == 1 and line.startswith("["):
+                    raise ValueError(_AN_ARRAY) from None
                 raise _broken_json(error, number) from None
 
 

@@ -42,12 +42,16 @@ NAMES = {
     "tokens": """tokens token token_ids token_id completion_ids response_ids responses
         generated_tokens generated_ids output_ids output_token_ids input_ids""",
     "text": "text token_text token_str",
+    "head": "head_logprob",
+    "ref head": "head_ref_logprob",
+    "in head": "in_head",
     "on_policy": "on_policy",
     "format": "approxkl_format",
 }
 MASKS = ("mask", "mask 2", "mask 3")  # which are multiplied
 STATES = ("old", "updated")  # of the trainer's policy
 TOKENS = ("tokens", "text")
+HEADS = ("head", "ref head", "in head")  # the first two have several values for each token
 LABELS = ("group", "sequence", *TOKENS)  # the roles that need not hold numbers
 _HAVE_FLAGS = ("policy", "reference", "mask", "group")
 _OF_THE_REFERENCE = {"ref", "reference", "teacher", "base"}  # as in `teacher.logprob`
@@ -68,6 +72,7 @@ class Fields:
     used: dict[str, str] = field(default_factory=dict)  # by role
     notes: list[str] = field(default_factory=list)
     has_reference: bool = True  # or else two states of the policy stand in for the two sides
+    not_drawn: str = ""  # why the tokens are not the policy's draws, if the file says so
 
     def copy(self) -> "Fields":
         return replace(self, used=dict(self.used), notes=list(self.notes))
@@ -118,6 +123,9 @@ class Fields:
     def _is_sought(self, role: str) -> bool:
         if role == "updated":
             return is_named_as("old", self.used.get("policy", ""))
+        if role in HEADS:  # which are of the file's own two sides
+            sides = [self.used.get(side) for side in ("policy", "reference")]
+            return sides == ["logprob", "ref_logprob"]
         if role in MASKS and "mask" in self.wanted:
             return role in self.wanted
         return role != "reference" or not self.only
@@ -159,7 +167,7 @@ class Fields:
         for name in names:
             parents, _, last = name.rpartition(".")
             usual_last = usual
-            if _OF_THE_REFERENCE & set(re.split(r"[\W_]+", parents.casefold())):
+            if is_of_the_reference(parents):
                 if meaning in ("policy", "sampler", *STATES):
                     usual_last = []
                 elif meaning == "reference" and role not in self.wanted:
@@ -215,6 +223,10 @@ class Fields:
             f"no field holds the {flag}'s log-probs: name one with --{flag}{elsewhere}, "
             f"or save them as {NAMES[flag].split()[0]}"
         )
+
+
+def is_of_the_reference(name: str) -> bool:
+    return bool(_OF_THE_REFERENCE & set(re.split(r"[\W_]+", name.casefold())))
 
 
 def is_named_as(role: str, name: str) -> bool:

@@ -10,7 +10,7 @@ import math
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -20,7 +20,6 @@ import numpy as np
 
 from approxkl._arrays import Floats
 from approxkl._core import checks
-from approxkl.distributions.condensed import Outcomes
 from approxkl.io import documents
 from approxkl.io.columns import (
     MAX_UNPACKED,
@@ -36,7 +35,7 @@ from approxkl.io.columns import (
 )
 from approxkl.io.delimited import read_delimited
 from approxkl.io.fields import Fields, NoRollouts
-from approxkl.io.rollouts import FORMAT_VERSION, OUTCOME_FIELDS
+from approxkl.io.rollouts import FORMAT_VERSION
 
 Reader: TypeAlias = Callable[[IO[bytes], Fields], Iterator[Table]]
 
@@ -132,16 +131,16 @@ def _npz(file: IO[bytes], fields: Fields) -> Iterator[Table]:
         yield documents.read_arrays(load, fields)
 
 
-def read_outcomes(path: Path) -> Outcomes | None:
-    """Return a recording's condensed distributions, which have one axis more than its columns."""
-    if format_of(path) != ".npz":
-        return None
+def read_extras(path: Path, names: Iterable[str]) -> dict[str, Floats]:
+    """Return arrays of a recording that have no row for each sequence, or one more axis."""
     try:
         with _unzipped(path, MAX_UNPACKED) as plain, np.load(plain) as arrays:
             check_bytes("unpacked, it", sum(one.file_size for one in arrays.zip.infolist()))
-            return Outcomes(*(arrays[name] for name in OUTCOME_FIELDS))
+            return {name: arrays[name] for name in names}
     except (ValueError, zipfile.BadZipFile, zlib.error) as error:
-        raise ValueError(f"{path}: its distributions cannot be read ({error})") from error
+        raise ValueError(
+            f"{path}: its distributions or prompts cannot be read ({error})"
+        ) from error
 
 
 def _safetensors(file: IO[bytes], fields: Fields) -> Iterator[Table]:

@@ -4,6 +4,7 @@
 for each shard of a training step, and pads its columns into arrays.
 """
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,11 +15,22 @@ import numpy as np
 from approxkl._arrays import Array, Floats, as_mask
 from approxkl._core import checks
 from approxkl._core.text import listed, plural, writable
+from approxkl.distributions.condensed import Outcomes
 from approxkl.inference.clusters import Labels, numbered
-from approxkl.io.columns import Column, Table, check_size, joined
-from approxkl.io.fields import MASKS, STATES, TOKENS, Fields, drawn_from, is_named_as
-from approxkl.io.formats import read_file, read_outcomes
-from approxkl.io.rollouts import ARRAYS, OUTCOME_FIELDS, Origin, Rollouts, leave_out_unscored
+from approxkl.io.columns import Column, Table, check_bytes, check_size, joined
+from approxkl.io.fields import HEADS, MASKS, STATES, TOKENS, Fields, drawn_from, is_named_as
+from approxkl.io.formats import format_of, read_extras, read_file
+from approxkl.io.matching import paired
+from approxkl.io.replies import UNKNOWN
+from approxkl.io.reply_files import Replies, as_replies
+from approxkl.io.rollouts import (
+    ARRAYS,
+    HEAD_FIELDS,
+    OUTCOME_FIELDS,
+    Origin,
+    Rollouts,
+    leave_out_unscored,
+)
 from approxkl.io.sequences import arrange_in_sequences, misfit
 
 # Made in this folder by: approxkl record --policy HuggingFaceTB/SmolLM2-135M-Instruct
@@ -63,7 +75,8 @@ def read_rollouts(
     Parameters
     ----------
     path
-        The file. Its format follows from its suffix, which .gz may follow.
+        The file. Its format follows from its suffix, which .gz may follow. JSON may also hold the
+        replies of OpenAI's APIs, vLLM, SGLang or llama.cpp.
     policy, reference, mask, group
         The names of fields, where the usual ones in docs/audit.md are absent or not wanted.
         Masks are multiplied if joined by a star, as in "completion_mask*my_mask".
@@ -85,11 +98,7 @@ def read_rollouts(
     array([[-1., -2.]])
     """
     second = None if reference_file is None else Path(reference_file)
-    rollouts = read_whole(Path(path), Choices(policy, reference, mask, group, group_size, second))
-    sides = [rollouts.origin.used.get(role) for role in ("policy", "reference")]
-    if sides == ["logprob", "ref_logprob"] and set(OUTCOME_FIELDS) <= set(rollouts.origin.found):
-        rollouts._set("outcomes", read_outcomes(Path(path)))
-    return rollouts
+    return read_whole(Path(path), Choices(policy, reference, mask, group, group_size, second))
 
 
 def example_rollouts() -> Rollouts:
@@ -113,7 +122,21 @@ def read_whole(path: Path, choices: Choices) -> Rollouts:
     steps = np.unique(table["step"].values).size if "step" in table else 1
     if steps > 1:
         table.note(f"{steps} steps are pooled; `approxkl audit` keeps them apart")
-    return assemble([table], choices.group_size)
+    rollouts = assemble([table], choices.group_size)
+    found, used = set(rollouts.origin.found), rollouts.origin.used
+    if format_of(path) != ".npz":
+        return rollouts
+    if (used["policy"], used["reference"]) == ("logprob", "ref_logprob") and {
+        *OUTCOME_FIELDS
+    } <= found:
+        rollouts._set("outcomes", Outcomes(*read_extras(path, OUTCOME_FIELDS).values()))
+    if (
+        {"approxkl_format", "prompts"} <= found
+        and used.get("group") == "group"
+        and not choices.group_size
+    ):
+        rollouts._set("prompts", read_extras(path, ["prompts"])["prompts"])
+    return rollouts
 
 
 def read_tables(path: Path, choices: Choices) -> Iterator[Table]:
@@ -128,7 +151,24 @@ def read_tables(path: Path, choices: Choices) -> Iterator[Table]:
     its_wanted = {"policy": wanted.pop("reference")} if "reference" in wanted else {}
     first = read_file(path, Fields(name, wanted, only="policy"), choices.advance)
     second = read_file(other, Fields(str(other), its_wanted, only="reference"), choices.advance)
-    yield _with_reference(joined(first), joined(second))
+    sides = joined(first), joined(second)
+    has_replies = any(isinstance(side, Replies) for side in sides)
+    yield _with_replies(*sides) if has_replies else _with_reference(*sides)
+
+
+def _with_replies(table: Table, other: Table) -> Table:
+    fields, path = table.fields, other.fields.path
+    for side in (table, other):
+        if not isinstance(side, Replies):
+            arrange_in_sequences(side)
+    with fields.in_errors():
+        sides = as_replies(table), as_replies(other)
+        fields.used = {
+            "policy": table.name("policy"),
+            "reference": f"{other.name('policy')} in {path}",
+        }
+        fields.notes += [f"in {path}, {note}" for note in other.fields.notes]
+        return paired(fields, *sides)
 
 
 def _with_reference(table: Table, other: Table) -> Table:
@@ -210,10 +250,9 @@ def assemble(shards: list[Table], group_size: int | None, step: float | None = N
         elif "group" not in table:
             table.note("no field says which sequence a token is in, so each is taken as a draw")
         groups, on_policy = _groups(table, group_size), _is_on_policy(table)
+        arrays: dict[str, Array] = _heads(table)
         origin = _origin(table)
-        arrays: dict[str, Array] = {
-            name: table.pop(r).padded() for r, name in ARRAYS.items() if r in table
-        }
+        arrays |= {name: table.pop(r).padded() for r, name in ARRAYS.items() if r in table}
         rollouts = Rollouts(**arrays, groups=groups, on_policy=on_policy, origin=origin)
         for role in table.keys() & MASKS:  # afterwards, so that padding is found if no mask has it
             rollouts.mask[~as_mask(table[role].padded(), like=rollouts.logprob)] = False
@@ -223,12 +262,35 @@ def assemble(shards: list[Table], group_size: int | None, step: float | None = N
     return rollouts
 
 
+def _heads(table: Table) -> dict[str, Floats]:
+    """Give the heads their last axis, whose length may differ between rows."""
+    if not table.keys() >= {*HEADS}:
+        return {}
+    policy, (head, ref_head, in_head) = table["policy"], (table[role] for role in HEADS)
+    tokens = np.ones(len(policy), int) if policy.lengths is None else policy.lengths
+    sizes = 0 * tokens if head.lengths is None else head.lengths
+    widths = sizes // tokens.clip(1)
+    fits = not (misfit(ref_head, "", head, "") or misfit(in_head, "", policy, ""))
+    if not (fits and widths.any() and np.array_equal(widths * tokens, sizes)):
+        table.set_aside("head", "the heads and in_head do not line up with the tokens")
+        return {}
+    shape = tokens.size, tokens.max(), widths.max()
+    check_bytes("padded, the array of heads", 16 * math.prod(shape))
+    heads = np.full((2, *shape), UNKNOWN)
+    row = np.s_[:, None, None]
+    is_filled = (np.arange(shape[1])[:, None] < tokens[row]) & (np.arange(shape[2]) < widths[row])
+    heads[:, is_filled] = head.values, ref_head.values
+    heads = heads[:, :, 0] if policy.lengths is None else heads
+    return dict(zip(HEAD_FIELDS, (*heads, in_head.padded()), strict=True))
+
+
 def _pooled(shards: list[Table]) -> Table:
     """Join the files of one step, from its ranks or its micro-batches."""
     files = [shard.fields for shard in shards]
     whole = files[0].copy()
     whole.path = listed([file.path for file in files], 4)
     whole.found = list(dict.fromkeys(name for file in files for name in file.found))
+    whole.not_drawn = next(filter(None, (file.not_drawn for file in files)), "")
     whole.notes = [note for file in files for note in file.notes]
     for role in dict.fromkeys(role for file in files for role in file.used):
         names = [file.used.get(role) for file in files]
@@ -297,14 +359,14 @@ def _is_on_policy(table: Table) -> bool:
 
 
 def _origin(table: Table) -> Origin:
-    fields, unlisted = table.fields, (*MASKS[1:], "on_policy", "format")
+    fields, unlisted = table.fields, (*MASKS[1:], *HEADS[1:], "on_policy", "format")
     used = {role: name for role, name in fields.used.items() if role not in unlisted}
     if masks := [table.name(role) for role in MASKS if role in table]:
         used["mask"] = " × ".join(masks)
     return Origin(
         path=writable(fields.path),
         found=tuple(fields.found),
-        used={role: writable(name) for role, name in used.items()},
+        used={role: writable(name) for role, name in used.items() if name},
         notes=tuple(map(writable, dict.fromkeys(fields.notes))),
         lengths=table["policy"].lengths,
         sequences=table["sequence"].labels() if "sequence" in table else None,
@@ -312,4 +374,5 @@ def _origin(table: Table) -> Origin:
         stored_as={role: column.stored_as for role, column in table.items()},
         states={role: table[role].padded() for role in STATES if role in table},
         has_reference=fields.has_reference,
+        not_drawn=fields.not_drawn,
     )

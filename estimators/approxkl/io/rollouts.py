@@ -7,15 +7,19 @@ far longer than any inside the rows.
 
 from __future__ import annotations
 
+import os
+import tempfile
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from approxkl._arrays import Array, Floats, as_mask, is_sentinel, to_numpy
-from approxkl._core.text import plural, writable
+from approxkl._core.text import listed, plural, writable
 from approxkl.distributions.condensed import Outcomes
+from approxkl.inference.heads import Heads
 
 FORMAT_VERSION = 1  # of the files that `approxkl record` writes
 ARRAYS = {  # of Rollouts, that have a value for each token, by role
@@ -28,6 +32,7 @@ ARRAYS = {  # of Rollouts, that have a value for each token, by role
     "text": "text",
 }
 OUTCOME_FIELDS = tuple(f"outcome_{name}" for name in Outcomes._fields)  # in a recording
+HEAD_FIELDS = ("head_logprob", "head_ref_logprob", "in_head")
 _FILLERS = (1.0, 0.0, -1.0, -100.0)  # besides NaN and sentinels
 
 
@@ -45,6 +50,7 @@ class Origin:
     stored_as: Mapping[str, str] = field(default_factory=dict)  # the file's type, by role
     states: Mapping[str, Floats] = field(default_factory=dict)  # the "old" or "updated" policy
     has_reference: bool = True  # or else the two sides are two states of the policy
+    not_drawn: str = ""  # why the tokens are not the policy's draws, if the file says so
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,11 @@ class Rollouts:
         The KL over the whole vocabulary at each position, if it was saved.
     tokens, text
         The tokens' ids and text, which findings quote.
+    head_logprob, head_ref_logprob, in_head
+        log q and log p of q's likeliest tokens, on one more axis, with −9999 for one that is not
+        known; and whether the drawn token is among those that are known on both sides.
+    prompts
+        The text of each prompt, if `groups` are their numbers. `compare` pairs by it.
     on_policy
         Whether the tokens are known to be draws of exactly the distribution that `logprob` scores,
         or `sampler_logprob` if there is one. `approxkl record` says so in its files.
@@ -98,6 +109,10 @@ class Rollouts:
     exact_kl: Array = None
     tokens: Array = None
     text: Array = None
+    head_logprob: Array = None
+    head_ref_logprob: Array = None
+    in_head: Array = None
+    prompts: Array = None
     on_policy: bool = False
     outcomes: Outcomes | None = None
     origin: Origin = field(default_factory=Origin)
@@ -116,6 +131,12 @@ class Rollouts:
             if array.shape != shape:
                 raise ValueError(f"logprob has shape {shape} but {name} has {array.shape}")
             self._set(name, array.astype(np.float32) if "float16" in array.dtype.name else array)
+        self._check_heads(shape)
+        if self.prompts is not None:
+            self._set("prompts", np.asarray(self.prompts))
+            if not np.isin(self.groups, range(len(self.prompts))).all():
+                raise ValueError("with prompts, groups must give each row's prompt by its number")
+            self._set("groups", to_numpy(self.groups).astype(int))
         if self.mask is not None:
             self._set("mask", as_mask(self.mask, like=self.logprob))
             return
@@ -128,6 +149,22 @@ class Rollouts:
             self._set("padding", padding)
         self._set("mask", mask.reshape(shape))
 
+    def _check_heads(self, shape: tuple[int, ...]) -> None:
+        given = [getattr(self, name) for name in HEAD_FIELDS]
+        if all(one is None for one in given):
+            return
+        if any(one is None for one in given):
+            raise ValueError(f"give all of {listed(list(HEAD_FIELDS))}, or none")
+        head, ref_head, in_head = map(to_numpy, given)
+        if not (head.shape == ref_head.shape and head.shape[:-1] == in_head.shape == shape):
+            raise ValueError(
+                f"in_head must have logprob's shape, {shape}, and both heads one more axis, but "
+                f"they have {in_head.shape}, {head.shape} and {ref_head.shape}"
+            )
+        for name, one in zip(HEAD_FIELDS, (head, ref_head), strict=False):
+            self._set(name, one.astype(np.float32) if "float16" in one.dtype.name else one)
+        self._set("in_head", as_mask(in_head, like=self.logprob, name="in_head"))
+
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
 
@@ -135,6 +172,21 @@ class Rollouts:
         return (
             f"<Rollouts of shape {self.logprob.shape}, in which {self.mask.sum():,} tokens count>"
         )
+
+    def heads(self, counted: Floats) -> Heads | None:
+        if self.head_logprob is None:
+            return None
+        sides = self.logprob, self.ref_logprob, self.head_logprob, self.head_ref_logprob
+        q, p, head, ref_head = (side[counted].astype(float) for side in sides)
+        return Heads(q, p, head, ref_head, self.in_head[counted])
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a new .npz file, which `read_rollouts` and the commands read."""
+        require_new_npz(Path(path))
+        arrays = {name: getattr(self, name) for name in (*ARRAYS.values(), *HEAD_FIELDS, "prompts")}
+        arrays |= {"group": self.groups, "on_policy": self.on_policy}
+        arrays |= zip(OUTCOME_FIELDS, self.outcomes or (), strict=False)
+        save({name: _storable(one) for name, one in arrays.items() if one is not None}, Path(path))
 
     def describe_token(self, index: int) -> dict[str, Any]:
         """Describe the token at a flat index, in the file's own terms."""
@@ -153,6 +205,27 @@ class Rollouts:
         if isinstance(token["token"], str) and self.text is None:
             token["text"], token["token"] = token["token"], None
         return {key: _plain(value) for key, value in token.items()}
+
+
+def require_new_npz(path: Path) -> None:
+    if path.suffix != ".npz" or os.path.lexists(path) or not path.parent.is_dir():
+        raise ValueError(f"cannot write {path}: name a new .npz file, in a folder that exists")
+
+
+def save(arrays: dict[str, Any], path: Path) -> None:
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".approxkl-") as folder:
+        new = Path(folder, "new.npz")
+        np.savez_compressed(new, **arrays, approxkl_format=FORMAT_VERSION)
+        if os.path.lexists(path):  # it was free when the work began
+            aside = path.with_stem(f"{path.stem}{Path(folder).name}")
+            os.replace(new, aside)
+            raise ValueError(f"{path} has appeared meanwhile, so this was saved as {aside}")
+        os.replace(new, path)
+
+
+def _storable(values: Array) -> Floats:
+    array = to_numpy(values) if hasattr(values, "detach") else np.asarray(values)
+    return np.array(array.tolist()) if array.dtype.hasobject else array  # which needs no pickle
 
 
 def _plain(value: Any) -> Any:
