@@ -1,7 +1,9 @@
 # The public names. `lazy_loader` reads this file, and so do type checkers.
+from .auditing.comparison import compare as compare
 from .auditing.findings import Finding as Finding
 from .auditing.inspection import audit as audit
 from .auditing.result import Audit as Audit
+from .auditing.verdict import Comparison as Comparison
 from .catalog.functions import per_batch as per_batch
 from .catalog.recipes import Recipe as Recipe
 from .catalog.recipes import recipe as recipe
@@ -28,10 +30,12 @@ from .io.benchmark import real_pair as real_pair
 from .io.benchmark import real_pairs as real_pairs
 from .io.reading import example_rollouts as example_rollouts
 from .io.reading import read_rollouts as read_rollouts
+from .io.recording import record as record
 from .io.rollouts import Rollouts as Rollouts
 from .logits import kl_from_logits as kl_from_logits
 from .penalty import kl_penalty as kl_penalty
 from .simulation.batches import simulate as simulate
+from .study.comparison_files import plot_comparison as plot_comparison
 from .study.custom.latex import latex_table as latex_table
 from .study.custom.plots import plot_table as plot_table
 from .study.custom.plots import plot_values as plot_values

@@ -18,6 +18,7 @@ from approxkl._core.text import listed, plural
 from approxkl.catalog.selection import as_estimator
 from approxkl.inference.diagnostics import diagnose, weights_are_too_high
 from approxkl.inference.estimation import Estimate, summarise
+from approxkl.inference.heads import Heads, check_draws
 from approxkl.inference.inputs import Batch
 from approxkl.inference.intervals import confidence_interval
 from approxkl.inference.sums import Excess, Sums, sum_batch
@@ -286,6 +287,30 @@ def impossible_weights(rollouts: Rollouts, counted: Floats, sampler: Floats) -> 
         f"The mean of the weights q/sampler is {mean}, but under a true sampler it is at most 1, "
         "so the sampler is not used. Its log-probs may be from before the temperature, as vLLM's "
         "are by default, or of other tokens.",
+    )
+
+
+def not_drawn(rollouts: Rollouts, heads: Heads | None, on_policy: bool) -> Finding | None:
+    """Say so if q's own lists, or the file, show that the tokens are not q's draws."""
+    test = heads and check_draws(heads.logprob, heads.head_logprob)
+    if test and test.is_failed:
+        kind, drawn, expected, _ = test.oddest
+        cause = "greedy decoding, top-p, top-k or a temperature below 1"
+        if drawn > expected:
+            cause = "a fixed text, another model's text or a temperature above 1"
+        why = (
+            f"by q's own top log-probs, it would draw about {expected:,.0f} tokens {kind}, but "
+            f"there are {drawn:,}, as after {cause}"
+        )
+    elif rollouts.origin.not_drawn and not on_policy:
+        why = f"{rollouts.origin.not_drawn} (--on-policy says that q drew them all the same)"
+    else:
+        return None
+    return Finding(
+        "not-drawn",
+        f"The tokens are not draws of q: {why}. So every sampled estimate is biased. "
+        "kl_lower_bound and the exact KL still hold. For an estimate, sample at temperature 1, "
+        "with no top-p or top-k.",
     )
 
 

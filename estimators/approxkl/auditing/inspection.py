@@ -16,11 +16,14 @@ from approxkl._core.text import plural
 from approxkl.auditing import findings
 from approxkl.auditing.alignment import misaligned
 from approxkl.auditing.findings import Finding, estimate_from, marked_unreliable, placeholder_in
-from approxkl.auditing.result import Audit, Gap
+from approxkl.auditing.result import Audit, Bound, Gap
 from approxkl.catalog.selection import as_estimator
-from approxkl.inference.clusters import Labels, numbered
+from approxkl.inference.clusters import Clusters, Labels, numbered
+from approxkl.inference.diagnostics import diagnose_auto
+from approxkl.inference.estimation import Estimate, summarise
+from approxkl.inference.heads import Heads, shows_whole_tail, with_heads
 from approxkl.inference.inputs import Batch
-from approxkl.inference.intervals import exact_mean, token_values
+from approxkl.inference.intervals import auto_interval, exact_mean, less_rounding, token_values
 from approxkl.inference.sums import Sums
 from approxkl.io.fields import is_named_as, refusal
 from approxkl.io.rollouts import Rollouts, is_scored, place_of
@@ -62,18 +65,30 @@ def audit(
     >>> found.findings
     ()
     """
+    return examine(rollouts, aggregate, length, densities, on_policy).audit
+
+
+class Examined(NamedTuple):
+    audit: Audit
+    sums: Sums  # of the drawn tokens, as the recommended estimate weighs them
+    counted: Floats  # the tokens in those sums
+
+
+def examine(
+    rollouts: Rollouts, aggregate: str, length: float | None, densities: bool, on_policy: bool
+) -> Examined:
     if not isinstance(rollouts, Rollouts):
         raise ValueError("audit takes Rollouts: pass read_rollouts(path), or Rollouts(logprob, …)")
     try:
         with np.errstate(all="ignore"):
-            return _audit(rollouts, aggregate, length, densities, on_policy or rollouts.on_policy)
+            return _examine(rollouts, aggregate, length, densities, on_policy or rollouts.on_policy)
     except ValueError as error:
         raise ValueError(refusal(rollouts.origin.path, error, rollouts.origin.found)) from None
 
 
-def _audit(
+def _examine(
     rollouts: Rollouts, aggregate: str, length: float | None, densities: bool, on_policy: bool
-) -> Audit:
+) -> Examined:
     _refuse_gaps(rollouts)
     sides, mask = (rollouts.logprob, rollouts.ref_logprob), rollouts.mask
     groups, notes = _groups_of(rollouts)
@@ -89,6 +104,8 @@ def _audit(
         scored, sentinels = _without(mask, filler.marked), sentinels & ~filler.marked
     clean = _without(scored, sentinels)
     sampler = _check_sampler(rollouts, clean, groups, densities, on_policy)
+    heads = rollouts.heads(scored)
+    stray = None if sampler.logprob is not None else findings.not_drawn(rollouts, heads, on_policy)
 
     # A batch's terms are several times the size of its file, so each is deleted before the next.
     def summed(counted: Floats, drawn_by: Floats | None = None) -> tuple[Batch, Sums]:
@@ -108,9 +125,18 @@ def _audit(
         batch, sums = summed(clean, sampler.logprob)
     best = estimate_from("auto", batch, sums, on_policy)
     cautions = findings.from_warnings(best, batch, sums, on_policy)
-    del batch, sums
-    if clean is not scored:
-        best = estimate_from("auto", *summed(scored, sampler.logprob), on_policy)
+    if stray:
+        cautions.pop("ratio-mean", None)  # which has the same cause
+    del batch
+    counted, bound = clean, None
+    if heads and heads.is_shared().any():
+        bound = _bound(heads, summed(scored)[1].clusters, sums)
+    if bound and sampler.logprob is None:
+        best = _narrowed(sums, rollouts.heads(clean), bound, on_policy)
+    elif clean is not scored:
+        counted, (batch, sums) = scored, summed(scored, sampler.logprob)
+        best = estimate_from("auto", batch, sums, on_policy)
+        del batch
 
     policy, reference = (side[clean] for side in sides)
     wrong_kind = findings.not_logprobs(rollouts, policy, reference, densities)
@@ -129,26 +155,49 @@ def _audit(
         shifted,
         wrong_kind or negative,
         None if shifted else sampler.finding,  # a shifted policy is at odds with both
-        mismatch.get("auto"),
+        None if fatal else stray,
+        None if stray else mismatch.get("auto"),
         spike,
         sentinel,
         *(cautions[code] for code in sorted(cautions)),
         findings.not_finite([best, *estimates.values()], summary["exact"]),
     ]
-    return Audit(
+    result = Audit(
         source=rollouts.origin.path,
         aggregate=aggregate,
-        recommended=marked_unreliable(best, fatal, sentinel, mismatch.get("auto")),
+        recommended=marked_unreliable(best, fatal, stray, sentinel, mismatch.get("auto")),
         estimates={
-            name: marked_unreliable(one, fatal or filled, sentinel, mismatch.get(name))
+            name: marked_unreliable(one, fatal or filled, stray, sentinel, mismatch.get(name))
             for name, one in estimates.items()
         },
         findings=tuple(filter(None, found)),
         fields=dict(rollouts.origin.used),
         notes=rollouts.origin.notes + sampler.notes + notes,
         gap=sampler.gap,
+        lower_bound=None if fatal else bound,
         **summary,
     )
+    return Examined(result, sums, counted)
+
+
+def _bound(heads: Heads, clusters: Clusters, sums: Sums) -> Bound:
+    value, stderr, (low, high) = exact_mean(clusters, heads.lower_bounds())
+    return Bound(value, stderr, (float(less_rounding(np.array(low), sums)), high))
+
+
+def _narrowed(sums: Sums, heads: Any, bound: Bound, on_policy: bool) -> Estimate:
+    """Return `auto`'s estimate with the heads summed exactly, and nowhere below their bound."""
+    exact = with_heads(sums, heads)
+    interval = auto_interval(exact)
+    interval = interval._replace(
+        value=np.maximum(interval.value, bound.value),
+        low=np.maximum(interval.low, bound.interval[0]),
+        high=np.maximum(interval.high, bound.interval[1]),
+    )
+    # A mean of r below 1 may be a sign of truncation, unless the lists show that there is none.
+    diagnostics = diagnose_auto(sums, on_policy or shows_whole_tail(heads))
+    best = summarise(as_estimator("auto"), exact, interval, diagnostics)
+    return replace(best, reason=f"The top log-probs are summed, and for the rest {best.reason}")
 
 
 def _refuse_gaps(rollouts: Rollouts) -> None:

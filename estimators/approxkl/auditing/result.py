@@ -32,6 +32,15 @@ class Gap:
     tokens: int  # that the sampler scored
 
 
+@dataclass(frozen=True)
+class Bound:
+    """The mean of `kl_lower_bound` on these prefixes, and its 95% interval over prefixes."""
+
+    value: float
+    stderr: float
+    interval: tuple[float, float]
+
+
 @dataclass(frozen=True, repr=False)
 class Audit:
     """`recommended` is weighted for a sampler, if a sound one was saved; `estimates` never are."""
@@ -52,6 +61,7 @@ class Audit:
     notes: tuple[str, ...]
     exact_interval: tuple[float, float] | None = None  # 95%, over prefixes
     gap: Gap | None = None  # between sampler and trainer
+    lower_bound: Bound | None = None  # from the top log-probs
 
     def to_dict(self) -> dict[str, Any]:
         """Return what `approxkl audit --json` prints. inf and NaN become None."""
@@ -61,7 +71,7 @@ class Audit:
         interval = whole.pop("exact_interval")
         if self.exact:
             whole["exact"] = {"value": self.exact[0], "stderr": self.exact[1], "interval": interval}
-        return dict(_for_json(whole))
+        return dict(for_json(whole))
 
     def __repr__(self) -> str:
         title = plural(self.tokens, "token")
@@ -79,6 +89,8 @@ class Audit:
 def warnings_of(audit: Audit) -> dict[str, str]:
     """Return, by code, the recommended estimate's warnings that no finding already gives."""
     best, found = audit.recommended, {finding.code for finding in audit.findings}
+    if "not-drawn" in found:  # which moves the mean of r
+        found.add("ratio-mean")
     pairs = zip(best.codes, best.warnings, strict=True)
     return {code: warning for code, warning in pairs if code not in found}
 
@@ -133,7 +145,7 @@ class Run:
             "version": JSON_VERSION,
             "steps": [{"step": step} | audit.to_dict() for step, audit in self.steps],
             "findings": [
-                _for_json(asdict(finding)) | {"step": step, "count": self.count(code)}
+                for_json(asdict(finding)) | {"step": step, "count": self.count(code)}
                 for code, (step, finding) in self.first_findings().items()
             ],
             "passed_over": dict(self.passed_over),
@@ -202,6 +214,12 @@ def _step_numbers(audit: Audit) -> Iterator[str]:
         yield wrapped(f"By the sampled tokens, {headline(best)}")
     else:
         yield headline(best, GAP if is_of_the_gap(audit) else "KL(q‖p)")
+    if bound := audit.lower_bound:
+        low, value, _ = span(bound.interval[0], bound.value, bound.interval[1])
+        yield wrapped(
+            f"By kl_lower_bound, whoever drew the tokens, KL(q‖p) is at least {low} (lower end of "
+            f"a 95% interval); on these prefixes at least {value}"
+        )
     faults = [finding.code for finding in audit.findings if finding.is_fault]
     if faults:
         yield f"Read the finding {faults[0]} before using this."
@@ -257,6 +275,8 @@ def _run_numbers(run: Run, shown: list[tuple[float, Audit]]) -> Iterator[str]:
         if audit.exact:
             row["exact"] = with_error(*audit.exact)
         row |= _interval_cells("estimate", audit.recommended)
+        if audit.lower_bound:
+            row["lower bound"] = with_error(audit.lower_bound.value, audit.lower_bound.stderr)
         for name in ("k1", "k3"):
             row[name] = with_error(audit.estimates[name].value, audit.estimates[name].stderr)
         row["mean r"] = short(audit.mean_ratio, 4)
@@ -291,9 +311,9 @@ def _marked(cell: str, estimate: Estimate) -> str:
     return cell if estimate.reliable else f"{cell} ?"
 
 
-def _for_json(value: Any) -> Any:
+def for_json(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: _for_json(one) for key, one in value.items()}
+        return {key: for_json(one) for key, one in value.items()}
     if isinstance(value, list | tuple):
-        return [_for_json(one) for one in value]
+        return [for_json(one) for one in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -12,6 +12,7 @@ _EXAMPLES = """examples:
   approxkl run mine.toml --out results  run it
   approxkl figure results/mine spread   draw one of its figures again, for a paper
   approxkl audit --example              estimate and check the KL of real log-probs
+  approxkl compare int8.npz int4.npz    which of two KLs is larger
   approxkl explain verl/low_var_kl      what a framework's penalty logs and minimises"""
 
 # A value is read as text, unless the help calls it one of these.
@@ -32,11 +33,23 @@ class _Parser(ArgumentParser):
     def switch(self, flag: str, about: str) -> None:
         self.add_argument(flag, action="store_true", help=about)
 
-    def field_flags(self) -> None:
+    def field_flags(self, *, for_two: bool = False) -> None:
         for role in ("policy", "reference", "mask", "group"):
             self.add(f"--{role}", "FIELD", f"the field that holds the {role}")
-        self.add("--reference-file", "FILE", "a second file, of the reference")
+        if for_two:
+            self.add("--policy-file", "FILE", "of one policy, if the two files hold its references")
+            self.repeated("--reference-file", "FILE", "of the reference, for both or for each")
+        else:
+            self.add("--reference-file", "FILE", "a second file, of the reference")
         self.add("--group-size", "N", "consecutive sequences that share a prompt")
+
+    def estimate_flags(self) -> None:
+        about = "or seq-mean-token-mean, -token-sum or -token-sum-norm"
+        self.add("--aggregate", "HOW", about, default="token-mean")
+        self.add("--length", "LENGTH", "the fixed length of seq-mean-token-sum-norm", type=float)
+        self.switch("--on-policy", "the tokens were drawn exactly as they are scored")
+        self.add("--out", "DIR", "also write tables and figures")
+        self.switch("--json", "print JSON")
 
 
 def parser() -> ArgumentParser:
@@ -103,19 +116,29 @@ def parser() -> ArgumentParser:
         "estimate the KL of saved log-probs, and name what is wrong with them",
         "rollouts.npz --group-size 8",
         "dumps/ --out report",
+        "replies.jsonl --reference-file scores.jsonl --max-kl 0.01",
         "batch.pt --policy rollout_log_probs --reference old_log_probs",
     )
     audit.add("files", "FILE", "several, or a folder, are a training run", nargs="*")
     audit.switch("--example", "audit the bundled SmolLM2 sample")
     audit.field_flags()
-    about = "or seq-mean-token-mean, -token-sum or -token-sum-norm"
-    audit.add("--aggregate", "HOW", about, default="token-mean")
-    audit.add("--length", "LENGTH", "the fixed length of seq-mean-token-sum-norm", type=float)
+    audit.estimate_flags()
     audit.switch("--densities", "the values are log-densities, and may be positive")
-    audit.switch("--on-policy", "the tokens were drawn exactly as they are scored")
-    audit.add("--out", "DIR", "also write tables and figures")
-    audit.switch("--json", "print JSON")
     audit.switch("--strict", "exit with 1 if a finding is a fault")
+    about = "exit with 0 if the KL is below this, 1 if it is above, and 3 if that is undecided"
+    audit.add("--max-kl", "KL", about, type=float)
+
+    compare = command(
+        "compare",
+        "auditing:compare",
+        "say which of two KLs is larger, paired by prompt",
+        "int8.npz int4.npz --out report",
+        "int8.jsonl int4.jsonl --policy-file full.jsonl",
+    )
+    compare.add("first", "FILE")
+    compare.add("second", "FILE", "the difference is this one's KL less the first's")
+    compare.field_flags(for_two=True)
+    compare.estimate_flags()
 
     recipes = command(
         "recipes", "penalties:recipes", "list the KL terms of training frameworks", "rollouts.npz"
@@ -136,19 +159,24 @@ def parser() -> ArgumentParser:
 
     record = command(
         "record",
-        "auditing:record",
-        "sample and score with two Hugging Face causal models",
+        "recording:record",
+        "sample from a Hugging Face causal model, and score its draws with others",
         "--policy ./tuned --reference ./base --prompts prompts.txt --out rollouts.npz",
+        "--policy ./full --reference ./int8 --reference ./int4 --prompts prompts.txt --out runs",
     )
-    record.add("--policy", "MODEL", "a name or a folder; this one is sampled", required=True)
-    record.add("--reference", "MODEL", required=True)
+    record.add("--policy", "MODEL", "a name, a folder or an adapter, to sample", required=True)
+    about = "one to score the draws; may be repeated, also as LABEL=MODEL"
+    record.add("--reference", "MODEL", about, action="append", required=True)
     record.add("--prompts", "FILE", "text, with a prompt on each line", required=True)
-    record.add("--out", "FILE", "a new .npz file", required=True)
+    record.add(
+        "--out", "FILE", "a new .npz file, or a folder for several references", required=True
+    )
     record.add("--completions", "N", "for each prompt; default: 8", default=8)
     record.add("--max-tokens", "N", "default: 64", default=64)
-    record.add_argument("--temperature", type=float, default=1.0, help="of both models; default: 1")
+    record.add_argument("--temperature", type=float, default=1.0, help="of all models; default: 1")
     record.switch("--no-chat", "do not apply the policy's chat template")
     record.add("--distributions", "N", "also keep N whole next-token distributions", default=0)
+    record.add("--batch-size", "N", "completions that are drawn at once; default: up to 64")
     record.add_argument("--seed", type=int, default=0)
     record.add_argument("--device", default="cpu", help="default: cpu")
     return main

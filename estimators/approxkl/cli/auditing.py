@@ -1,19 +1,22 @@
-"""`approxkl audit` and `approxkl record`."""
+"""`approxkl audit` and `approxkl compare`."""
 
 import json
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 
-from approxkl.auditing import inspection, steps
-from approxkl.auditing.result import Audit, Run
-from approxkl.distributions.fidelity import Errors
-from approxkl.io import recording
-from approxkl.io.reading import EXAMPLE, Choices
+from approxkl._core import checks
+from approxkl._core.text import writable
+from approxkl.auditing import comparison, inspection, steps
+from approxkl.auditing.gate import gate
+from approxkl.auditing.result import Audit, Run, for_json
+from approxkl.io.reading import EXAMPLE, Choices, read_whole
 from approxkl.io.rollouts import Rollouts
+
+_STATUS = {"above": 1, "undecided": 3, "below": 0}  # of a run's steps, the first of these decides
 
 
 @contextmanager
@@ -34,6 +37,8 @@ def reading(options: Namespace, files: list[Path]) -> Iterator[Choices]:
 def audit(options: Namespace) -> int:
     if options.example == bool(options.files):
         raise ValueError("give either rollout files or --example")
+    if options.max_kl is not None:
+        checks.number("--max-kl", options.max_kl, above=0)
     if options.out:
         from approxkl.study import audit_files, folder
 
@@ -57,7 +62,18 @@ def audit(options: Namespace) -> int:
         run = steps.audit_run(paths, choices, audited)
     is_run = len(run.steps) > 1 or bool(run.passed_over) or any(path.is_dir() for path in paths)
     result: Audit | Run = run if is_run else run.steps[0][1]
-    print(json.dumps(result.to_dict(), indent=1, allow_nan=False) if options.json else result)
+    deciding = None
+    if options.max_kl is not None:
+        gates = [(step, gate(one, options.max_kl)) for step, one in run.steps]
+        step, deciding = min(gates[::-1], key=lambda one: list(_STATUS).index(one[1].verdict))
+        if len(gates) > 1:
+            count = sum(one.verdict == deciding.verdict for _, one in gates)
+            said = f"At {count:,} of {len(gates):,} steps, the last being step {step}: "
+            deciding = replace(deciding, message=said + deciding.message)
+    if options.json:
+        _print_json(result.to_dict() | ({"gate": for_json(asdict(deciding))} if deciding else {}))
+    else:
+        print(*filter(None, [result, deciding]), sep="\n\n")
     if options.out:
         if isinstance(result, Run):
             audit_files.write_run(options.out, result)
@@ -65,25 +81,38 @@ def audit(options: Namespace) -> int:
             audit_files.write_audit(options.out, result, last)
         print(f"The report is {options.out / 'README.md'}", file=sys.stderr)
     has_fault = any(finding.is_fault for _, one in run.steps for finding in one.findings)
-    return int(options.strict and has_fault)
+    if options.strict and has_fault:
+        return 1
+    return _STATUS[deciding.verdict] if deciding else 0
 
 
-def record(options: Namespace) -> None:
-    from tqdm import tqdm
+def compare(options: Namespace) -> None:
+    references = options.reference_file or [None]
+    if len(references) > 2 or (options.policy_file and options.reference_file):
+        raise ValueError("give --policy-file, or else --reference-file once or twice")
+    if options.out:
+        from approxkl.study import comparison_files, folder
 
-    if options.out.suffix != ".npz" or options.out.exists() or not options.out.parent.is_dir():
-        raise ValueError(f"--out {options.out}: name a new .npz file, in a folder that exists")
-    prompts = recording.read_prompts(options.prompts)
-    settings = recording.Recording(
-        **{f.name: getattr(options, f.name) for f in fields(recording.Recording)}
-    )
-    with tqdm(total=len(prompts), unit="prompt", delay=1) as bar:
-        arrays = recording.record(prompts, settings, bar.update)
-    recording.save(arrays, options.out)
-    errors = Errors(*arrays["condensing_errors"])
-    use = "it is also a real pair" if errors.are_small else "that is too much for a real pair"
-    print(
-        f"Wrote {arrays['mask'].sum():,} tokens. Condensing their distributions moved the KL by "
-        f"{errors.kl:.2%} and no spread by over {errors.spread:.2%}, so {use}.\n"
-        f"Next: approxkl audit {options.out}"
-    )
+        folder.prepare(options.out, comparison_files.NAME, "comparison")
+    both = []
+    for path, reference in ((options.first, references[0]), (options.second, references[-1])):
+        sides = (options.policy_file, path) if options.policy_file else (path, reference)
+        flags = Namespace(**vars(options) | {"reference_file": sides[1]})
+        with reading(flags, [sides[0]]) as choices:
+            rollouts = read_whole(sides[0], choices)
+        name = str(sides[1] if options.first == options.second and sides[1] else path)
+        rollouts._set("origin", replace(rollouts.origin, path=writable(name)))
+        both.append(rollouts)
+    settings = {name: getattr(options, name) for name in ("aggregate", "length", "on_policy")}
+    result = comparison.compare(both[0], both[1], **settings)
+    if options.json:
+        _print_json(result.to_dict())
+    else:
+        print(result)
+    if options.out:
+        comparison_files.write_comparison(options.out, result)
+        print(f"The report is {options.out / 'README.md'}", file=sys.stderr)
+
+
+def _print_json(data: object) -> None:
+    print(json.dumps(data, indent=1, allow_nan=False))

@@ -1,4 +1,7 @@
-"""Exit codes: 0 done, 1 a fault under --strict or a failure of the system, 2 bad input."""
+"""Exit codes: 0 done, 2 bad input, and 3 a KL that --max-kl cannot place.
+
+1 is a KL above --max-kl, a fault under --strict, or a failure of the system.
+"""
 
 import importlib
 import os

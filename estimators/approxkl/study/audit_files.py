@@ -41,13 +41,15 @@ def write_audit(out: Path, audit: Audit, rollouts: Rollouts) -> None:
     ).join(signs, on="estimator")
     log_ratio = (rollouts.ref_logprob - rollouts.logprob.astype(float))[rollouts.mask]
     counts, edges = np.histogram(log_ratio[np.isfinite(log_ratio)].clip(-50, 50), 60)
+    levels = {"kl_lower_bound": audit.lower_bound.value} if audit.lower_bound else {}
+    levels = {_EXACT: audit.exact[0]} if audit.exact else levels
     dots = Panel(
         "the estimates",
         _intervals(list(estimates), list(estimates.items())),
         "estimator",
         f"{audit.aggregate}, nats",
         kind="dots",
-        levels={_EXACT: audit.exact[0]} if audit.exact else {},
+        levels=levels,
     )
     histogram = Panel(
         "the tokens",
@@ -108,6 +110,8 @@ def _row(step: float, audit: Audit) -> dict[str, Any]:
     if audit.exact and audit.exact_interval:
         row["exact"], row["exact_se"] = audit.exact
         row["exact_low"], row["exact_high"] = audit.exact_interval
+    if bound := audit.lower_bound:
+        row["lower_bound"], row["lower_bound_se"] = bound.value, bound.stderr
     if gap:
         row["gap"], row["gap_reliable"] = gap.estimate.value, gap.estimate.reliable
         row["gap_low"], row["gap_high"] = gap.estimate.interval

@@ -12,7 +12,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 from filelock import FileLock
 
@@ -21,7 +21,7 @@ from approxkl.study.files import FORMAT_VERSION, MANIFEST
 from approxkl.study.index import index_of
 from approxkl.tables.escaping import label_for, slug
 
-Kind: TypeAlias = Literal["study", "audit"]
+Kind: TypeAlias = Literal["study", "audit", "comparison"]
 
 INDEX = "README.md"
 _WORKSPACE = ".approxkl"
@@ -80,9 +80,10 @@ def _check_writable(out: Path, name: str, kind: Kind, files: Iterable[str] = ())
     manifest = _manifest(target) or {}
     if manifest.get("version", 0) > FORMAT_VERSION:
         raise ValueError(f"{target} was written by a later approxkl: upgrade, or {CURE}")
-    if manifest and ("audit" in manifest) != (kind == "audit"):
-        held = "a study" if kind == "audit" else "an audit"
-        raise ValueError(f"{target} holds {held}, which this {kind} would replace: {CURE}")
+    held = next((one for one in get_args(Kind) if one in manifest), "study")
+    if manifest and held != kind:
+        other = "an audit" if held == "audit" else f"a {held}"
+        raise ValueError(f"{target} holds {other}, which this {kind} would replace: {CURE}")
     listed, ours = manifest.get("files", {}), _ours(target)
     for file in sorted({"table.csv", "table.md", "table.tex", MANIFEST, *files, *listed}):
         if os.path.lexists(target / file) and target / file not in ours:
