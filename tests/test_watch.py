@@ -1,9 +1,11 @@
-"""`watch` on the real GRPOTrainer. Oracles: TRL's own `kl`, and enumeration over the vocabulary."""
+"""`watch` on TRL's real trainers. Oracles: TRL's own `kl`, and enumeration over the vocabulary."""
 
 import inspect
 import json
+import math
 import os
 import random
+import re
 import socket
 import subprocess
 import sys
@@ -12,6 +14,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from conftest import ROOT, exact_upper_end
 from pytest import approx
 from scipy import stats
 
@@ -20,7 +23,16 @@ import approxkl as akl
 pytest.importorskip("trl")
 import torch
 import trl
-from trainer import WORDS, count_passes, load_model, make_trainer, save_model, save_vision_model
+from trainer import (
+    PROMPTS,
+    WORDS,
+    count_passes,
+    load_model,
+    make_tokenizer,
+    make_trainer,
+    save_model,
+    save_vision_model,
+)
 
 INTERVAL = ["approxkl/kl", "approxkl/low", "approxkl/high"]
 SAMPLED = ["approxkl/k1", "approxkl/k3", "approxkl/mean_ratio"]
@@ -41,9 +53,9 @@ def logs_of(history):
     return {log["step"]: log for log in history if "loss" in log}
 
 
-def watched(trainer, dump=None):
+def watched(trainer, dump=None, **options):
     """Train, and return each log with the rows of its step."""
-    akl.watch(trainer, dump=dump)
+    akl.watch(trainer, dump=dump, **options)
     trainer.train()
     logs = logs_of(trainer.state.log_history)
     assert max(logs) == trainer.args.max_steps
@@ -71,14 +83,14 @@ def assert_is_sampled(log, rows):
 
 
 def assert_is_exact(log, rows, rel=1e-3):
-    """The interval is Student's, for a ratio of sums over prompts."""
+    """The lower end is Student's, for a ratio of sums over prompts."""
     rows = [row for row in rows if row["exact_kl"]]
     group = np.unique(groups_of(rows), return_inverse=True)[1]
     sums, sizes = (np.bincount(group, [f(row["exact_kl"]) for row in rows]) for f in (sum, len))
     kl, count = sums.sum() / sizes.sum(), len(sums)
     error = np.std(sums - kl * sizes, ddof=1) * count**0.5 / sizes.sum()
     reach = stats.t.ppf(0.975, count - 1) * error
-    expected = [kl, max(kl - reach, 0), kl + reach]
+    expected = [kl, max(kl - reach, 0), exact_upper_end(sums, sizes)]
     assert [log[name] for name in INTERVAL] == approx(expected, abs=rel * expected[2] + 1e-9)
     assert log["approxkl/reliable"] == log["approxkl/from_logits"] == 1
     assert log.keys() >= {*SAMPLED}
@@ -246,6 +258,94 @@ def test_vllms_candidate_sets_do_not_narrow_the_kl(cli, model):
     assert gap["estimate"]["value"] == approx(0, abs=1e-6)  # so TRL did score within the sets
 
 
+@pytest.mark.parametrize("kind", ["GRPO", "RLOO"])
+@pytest.mark.parametrize("reference", ["adapter", "folder", "loaded", "base of the adapter"])
+def test_with_beta_0_it_finds_a_reference_or_takes_one(cli, model, kind, reference):
+    parts = with_adapter(model, is_trained=False) if "adapter" in reference else None
+    trainer = make_trainer(model, "out", parts=parts, kind=kind, beta=0.0)
+    given = {"folder": model, "loaded": load_model(model).train()}.get(reference)
+    if reference == "base of the adapter":
+        given = trainer.model.get_base_model()
+    for log, rows in watched(trainer, "dumps", reference=given):
+        assert_is_exact(log, rows)
+        k1 = (joined(rows, "logprob") - joined(rows, "ref_logprob")).mean()
+        assert log["approxkl/k1"] == approx(k1, abs=1e-5) and log["approxkl/kl"] > 1e-4
+    assert_audit_agrees(cli, "dumps", trainer.state.log_history)
+    assert reference != "loaded" or given.training
+
+
+def test_a_given_reference_comes_before_the_trainers_own(model, tmp_path):
+    other = load_model(model)
+    other.lm_head.weight.data *= 0.5
+    trainer = make_trainer(model, tmp_path, parts={"initial": other}, max_steps=1)
+    assert_is_exact(*watched(trainer, reference=other)[0])
+
+
+def test_rloos_k1_is_the_kl_that_it_logs(model, tmp_path):
+    for log, rows in watched(make_trainer(model, tmp_path, kind="RLOO")):
+        assert_is_exact(log, rows)
+        assert log["approxkl/k1"] == approx(log["kl"], abs=1e-5)
+
+
+def test_with_no_reference_it_logs_the_update_and_says_so_once(cli, model, caplog):
+    trainer = make_trainer(model, "out", beta=0.0, num_iterations=2)
+    (first, _), (log, rows) = watched(trainer, "dumps")
+    assert caplog.text.count("approxkl has no reference") == 1 and "could not" not in caplog.text
+    sides = ([row[name] for row in rows] for name in ("sampler_logprob", "logprob"))
+    best = akl.estimate(*sides, groups=groups_of(rows), on_policy=True)
+    names = [f"approxkl/update{end}" for end in ("", "_low", "_high", "_reliable")]
+    assert [name for name in log if "approxkl" in name] == names
+    assert [log[name] for name in names] == approx([best.value, *best.interval, 1], rel=1e-3)
+    assert first["approxkl/update"] == approx(0, abs=1e-9) and best.value > 1e-3
+    cli("recipes")
+    audited = json.loads(cli("audit", "dumps", "--json")[1])["steps"][-1]["recommended"]
+    assert audited["value"] == approx(log["approxkl/update"])
+
+
+@pytest.mark.parametrize("beta", [0.0, 0.04])
+def test_an_engines_gap_is_logged_with_its_interval(cli, model, beta):
+    settings = {"beta": beta, "max_steps": 1, "per_device_train_batch_size": 128}
+    trainer = make_trainer(model, "out", PROMPTS * 4, **settings)
+    engine, exact = load_model(model), []
+
+    @torch.no_grad()
+    def rollout(prompts, _):
+        """Draw from stale weights, and leave each row's last token unscored."""
+        found = {"prompt_ids": trainer.processing_class(prompts)["input_ids"]}
+        found["completion_ids"], found["logprobs"] = ([[] for _ in prompts] for _ in range(2))
+        for prompt, tokens, logprobs in zip(*found.values(), strict=True):
+            for position in range(4):
+                ids = torch.tensor([prompt + tokens])
+                q, p = (
+                    one(ids.to(one.device)).logits[0, -1].log_softmax(0).cpu()
+                    for one in (engine, trainer.model)
+                )
+                tokens.append(q.exp().multinomial(1).item())
+                logprobs.append(q[tokens[-1]].item() if position < 3 else math.nan)
+                exact.extend([float(q.exp() @ (q - p))] * (position < 3))
+        return found
+
+    if not hasattr(trainer, "rollout_func") or int(trl.__version__[0]) < 1:
+        pytest.skip("this TRL calls a rollout_func only under vLLM")
+    trainer.rollout_func = rollout
+    [(log, _)] = watched(trainer, "dumps")
+    assert 0 < log["approxkl/gap_low"] < np.mean(exact) < log["approxkl/gap_high"]
+    assert log["approxkl/gap_reliable"] and ("approxkl/kl" in log) == (beta > 0)
+    cli("recipes")
+    gap = json.loads(cli("audit", "dumps", "--json")[1])["steps"][0]["gap"]["estimate"]
+    names = [f"approxkl/gap{end}" for end in ("", "_low", "_high")]
+    assert [gap["value"], *gap["interval"]] == approx([log[name] for name in names])
+
+
+def test_the_manuals_callback_stops_a_run_that_has_surely_drifted(model, tmp_path):
+    page = (ROOT / "docs/training.md").read_text("utf-8")
+    [code] = [block for block in re.findall(r"```py\n(.*?)```", page, re.S) if "StopAt" in block]
+    trainer = make_trainer(model, tmp_path, drift=0, max_steps=40, learning_rate=0.03, beta=1e-3)
+    exec(code, {"trainer": trainer, "akl": akl})
+    lows = [log["approxkl/low"] for log in logs_of(trainer.state.log_history).values()]
+    assert 1 < len(lows) < 40 and max(lows[:-1]) <= 0.05 < lows[-1]
+
+
 def test_a_tools_tokens_do_not_count(cli, model):
     trainer = make_trainer(model, "out")
     generate = trainer._generate_and_score_completions
@@ -352,7 +452,9 @@ def draw_in_any_mode(module, *_):
         torch.rand(1, device=device)
 
 
-@pytest.mark.parametrize("case", ["plain", "dropout", "new adapter", "trained adapter"])
+@pytest.mark.parametrize(
+    "case", ["plain", "dropout", "new adapter", "trained adapter", "adapter at beta 0"]
+)
 def test_training_is_unchanged(model, tmp_path, case):
     if case == "dropout":
         model = save_model(tmp_path / "model", attention_dropout=0.1)
@@ -360,7 +462,8 @@ def test_training_is_unchanged(model, tmp_path, case):
     def trainer():
         parts = with_adapter(model, "trained" in case, 0.1) if "adapter" in case else None
         torch.manual_seed(0)
-        made = make_trainer(model, tmp_path, parts=parts, num_iterations=2, bf16=case != "plain")
+        settings = {"num_iterations": 2, "bf16": case != "plain", "beta": 0.04 * ("0" not in case)}
+        made = make_trainer(model, tmp_path, parts=parts, **settings)
         if case == "dropout":
             made.model.model.norm.register_forward_hook(draw_in_any_mode)
         return made
@@ -389,9 +492,12 @@ def test_training_goes_on_if_we_fail(model, tmp_path, caplog, broken):
 
 
 def test_what_cannot_be_watched_is_refused_at_once(model, tmp_path, monkeypatch):
-    with pytest.raises(ValueError, match="no reference model"):
-        akl.watch(make_trainer(model, tmp_path, beta=0.0))
     trainer = make_trainer(model, tmp_path)
+    with pytest.raises(ValueError, match="very model that is trained"):
+        akl.watch(trainer, reference=trainer.model)
+    make_tokenizer(WORDS[::-1]).save_pretrained(other := save_model(tmp_path / "other"))
+    with pytest.raises(ValueError, match="different vocabularies"):
+        akl.watch(trainer, reference=other)
     (tmp_path / "step_1_mb0_rank0.npz").touch()
     with pytest.raises(ValueError, match="earlier run"):
         akl.watch(trainer, dump=tmp_path)

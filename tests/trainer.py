@@ -1,4 +1,4 @@
-"""A real GRPOTrainer on a tiny model, and a record of what its loss saw. Run it for two ranks."""
+"""A real TRL trainer on a tiny model, and a record of what its loss saw. Run it for two ranks."""
 
 import gc
 import json
@@ -72,7 +72,7 @@ def load_model(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder)
 
 
-class Witness(trl.GRPOTrainer):
+class Witness:
     """Enumerates the vocabulary after each prefix: a row at a time, unpadded, with no dropout."""
 
     initial = None  # the reference, as a model that neither TRL nor `watch` has seen
@@ -107,7 +107,7 @@ class Witness(trl.GRPOTrainer):
         return {name: values[mask].tolist() for name, values in found.items()} | labels
 
 
-def make_trainer(model, out, prompts=PROMPTS, drift=0.05, parts=None, **changes):
+def make_trainer(model, out, prompts=PROMPTS, drift=0.05, parts=None, kind="GRPO", **changes):
     """Keep TRL's sampler and dropout. The policy starts `drift` from the reference."""
     settings = {
         "per_device_train_batch_size": 32,
@@ -129,9 +129,9 @@ def make_trainer(model, out, prompts=PROMPTS, drift=0.05, parts=None, **changes)
     data = datasets.Dataset.from_dict({"prompt": prompts})
     given = {"model": str(model), "train_dataset": data, "eval_dataset": data} | (parts or {})
     initial = given.pop("initial", None) or load_model(model)
-    trainer = Witness(
+    trainer = type("Witness", (Witness, getattr(trl, f"{kind}Trainer")), {})(
         reward_funcs=lambda completions, **_: [float(str(one).count("a")) for one in completions],
-        args=trl.GRPOConfig(str(out), **settings | changes),
+        args=getattr(trl, f"{kind}Config")(str(out), **settings | changes),
         **given,
     )
     trainer.initial, trainer.seen, rng = initial.eval(), [], torch.Generator().manual_seed(0)

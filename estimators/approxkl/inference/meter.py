@@ -127,9 +127,9 @@ def merged(meters: Sequence[Meter]) -> Meter:
     return whole
 
 
-def readings(meter: Meter) -> dict[str, float]:
+def readings(meter: Meter, on_policy: bool) -> dict[str, float]:
     """Return what a trainer should log of a token mean: nothing, if no token counted."""
-    best = meter.result(on_policy=True)
+    best = meter.result(on_policy=on_policy)
     if not best.clusters:
         return {}
     totals = joined([update.totals for update in meter._updates])

@@ -1,18 +1,20 @@
-"""What `watch` knows of the insides of TRL's `GRPOTrainer`, over the releases that it supports.
+"""What `watch` knows of the insides of TRL's trainers, over the releases that it supports.
 
 The log-probs of the drawn tokens give the KL only if the trainer draws from exactly the
 distribution that it scores. Samplers gain options with every release, so `departures` lists what is
-known to be harmless, and takes all else to change the draws. `exact_kl` then gets the KL from
+known to be harmless, and takes all else to change the draws. `from_logits` then gets the KL from
 logits, by a pass that leaves no trace on training.
 """
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from approxkl._arrays import Array
+from approxkl.io.models import core_of, left_unchanged, load_models, shared_vocabulary
 from approxkl.logits import kl_from_logits
 
 _OLDEST, _NEWEST = (0, 24), (1, 20)
@@ -61,10 +63,10 @@ _NOT_FOR_LOGITS = ("labels", "fused_lm_head", "support_ids", "output_router_logi
 
 
 def require_watchable(trainer: Any) -> None:
-    if "GRPOTrainer" not in [kind.__name__ for kind in type(trainer).__mro__]:
+    if not {"GRPOTrainer", "RLOOTrainer"} & {kind.__name__ for kind in type(trainer).__mro__}:
         kind = type(trainer).__name__
         raise ValueError(
-            f"watch takes a TRL GRPOTrainer, not a {kind}. In any other loop, use Meter"
+            f"watch takes TRL's GRPOTrainer or RLOOTrainer, not a {kind}. Elsewhere, use Meter"
         )
     from trl import __version__
 
@@ -73,28 +75,65 @@ def require_watchable(trainer: Any) -> None:
     for name in (LOSS, SCORE, "_metrics", "log"):
         if getattr(trainer, name, None) is None:
             raise ValueError(f"this trainer lacks {name}, which watch needs: use {_RELEASES}")
-    if not trainer.beta:
-        raise ValueError("with beta=0 there is no reference model: set beta above 0, even to 1e-9")
     is_liger = getattr(trainer, "use_liger_kernel", getattr(trainer, "use_liger_loss", False))
     if is_liger and hasattr(trainer, "compute_liger_loss"):
         raise ValueError("Liger's loss never shows the policy's log-probs: turn it off to watch")
 
 
+class Reference(NamedTuple):
+    context: Callable[[], AbstractContextManager[Any]]  # which yields the model to run
+    module: Any  # that model, if it is not the policy's own
+    size: int | None = None  # of the vocabulary that both have
+
+
+def reference_of(trainer: Any, given: Any) -> Reference | None:
+    """Return the model that was given, or else the trainer's, or else the base of its adapter."""
+    import torch
+
+    policy = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
+    if given is None:
+        if trainer.ref_model is not None:
+            return Reference(lambda: nullcontext(trainer.ref_model), trainer.ref_model)
+        is_adapted = hasattr(policy, "disable_adapter")
+        return Reference(partial(_without_adapter, trainer), None) if is_adapted else None
+    if given is policy or given is trainer.model:
+        raise ValueError("the reference is the very model that is trained: pass a copy of it")
+    with torch.random.fork_rng([]):  # in the policy's type, so that the two can start equal
+        models = load_models([policy, given], trainer.accelerator.device, core_of(policy).dtype)
+    tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+
+    @contextmanager
+    def context() -> Iterator[Any]:
+        with models[1].context():
+            yield models[1].module
+
+    return Reference(context, models[1].module, shared_vocabulary(models, tokenizer)[1])
+
+
+@contextmanager
+def _without_adapter(trainer: Any) -> Iterator[Any]:
+    from trl.trainer import utils
+
+    model = trainer.accelerator.unwrap_model(trainer.model)
+    has_own = "ref" in model.peft_config and hasattr(utils, "use_adapter")  # since TRL 0.27
+    with utils.use_adapter(model, "ref") if has_own else model.disable_adapter():
+        yield trainer.model
+
+
 def arrays_of(logprob: Array, inputs: dict[str, Any]) -> dict[str, Array]:
-    """Return the arrays of a loss's micro-batch, under the names that a dump gives them."""
+    """Return the arrays that a loss's micro-batch has, under the names that a dump gives them."""
+    old, engine = inputs.get("old_per_token_logps"), inputs.get("sampling_per_token_logps")
     arrays = {
         "logprob": logprob,
-        "ref_logprob": inputs["ref_per_token_logps"],
+        "ref_logprob": inputs.get("ref_per_token_logps"),
         "mask": inputs["completion_mask"] * inputs.get("tool_mask", 1) != 0,
         "prompt_ids": inputs["prompt_ids"],
         "tokens": inputs["completion_ids"],
+        "sampler_logprob": old,
     }
-    old, engine = inputs.get("old_per_token_logps"), inputs.get("sampling_per_token_logps")
-    if engine is None:
-        return arrays if old is None else arrays | {"sampler_logprob": old}
-    old = logprob if old is None else old
-    # As in TRL, a token that vLLM could not score is taken as the old policy's draw.
-    return arrays | {"sampler_logprob": engine.where(~engine.isnan(), old), "old_logprob": old}
+    if engine is not None:
+        arrays |= {"sampler_logprob": engine, "old_logprob": logprob if old is None else old}
+    return {name: array for name, array in arrays.items() if array is not None}
 
 
 def departures(trainer: Any, temperature: float) -> Iterator[str]:
@@ -102,6 +141,9 @@ def departures(trainer: Any, temperature: float) -> Iterator[str]:
     from transformers import GenerationMixin
     from trl import GRPOTrainer
 
+    if not isinstance(trainer, GRPOTrainer):
+        yield "RLOO keeps no log-probs of single tokens"
+        return
     for name in _OPTIONS:
         if getattr(trainer, name, None):
             yield f"{name} is set"
@@ -130,15 +172,22 @@ def _active(settings: dict[str, Any], temperature: float) -> Iterator[str]:
             yield f"{name} is {value}"
 
 
-def exact_kl(
-    trainer: Any, score: Callable[..., Any], ids: Array, attended: Array, width: int, **extra: Any
-) -> Array:
-    """Return KL(q‖p) at the last `width` positions. The arguments are those that `score` was given.
+def from_logits(
+    trainer: Any,
+    reference: Reference,
+    score: Callable[..., Any],
+    ids: Array,
+    attended: Array,
+    width: int,
+    **extra: Any,
+) -> dict[str, Array]:
+    """Return both log-probs and the exact KL at the last `width` positions.
 
-    TRL's `score` knows how to cut each kind of image input into rows. So it does the cutting, and
-    calls `both_models` with each piece, in place of a model.
+    The last arguments are those that `score` was given. It knows how to cut each kind of image
+    input into rows. So it does the cutting, and calls `both_models` with each piece, as its model.
     """
     import torch
+    from accelerate.utils import send_to_device
 
     base, pieces = _base_model(trainer), []
     accepted = inspect.signature(type(base).forward).parameters
@@ -152,16 +201,20 @@ def exact_kl(
             inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)  # as in generation
 
         def logits_of(model: Any) -> Array:
+            own = inputs
+            if model is reference.module and reference.size:  # the user's may be on any device
+                own = send_to_device(inputs, core_of(model).device)
             with trainer.accelerator.autocast():
-                logits = model(**inputs).logits[:, -width - 1 :]
-            return logits.float().div_(trainer.temperature)
+                logits = model(**own).logits[:, -width - 1 :]
+            return logits.to(mask.device).float().div_(trainer.temperature)
 
         logits = logits_of(trainer.model)
-        with _reference(trainer) as reference:
-            ref_logits = logits_of(reference)
-        counted = mask[:, -width:].to(logits.device)
-        pieces.append(kl_from_logits(logits[:, :-1], ref_logits[:, :-1], mask=counted))
-        return SimpleNamespace(logits=logits, log_probs=pieces[-1])  # releases read one or other
+        with reference.context() as model:
+            sides = [side[:, :-1, : reference.size] for side in (logits, logits_of(model))]
+        drawn = inputs["input_ids"][:, -width:, None].clamp(max=sides[0].shape[2] - 1)
+        logprobs = (side.gather(2, drawn)[..., 0] - side.logsumexp(2) for side in sides)
+        pieces.append((*logprobs, kl_from_logits(*sides, mask=mask[:, -width:])))
+        return SimpleNamespace(logits=logits, log_probs=pieces[-1][0])  # releases read one or other
 
     # Not by `width`, which differs between ranks: sharded models need as many passes on each.
     longest = trainer.max_completion_length or _MOST_LOGITS
@@ -170,36 +223,10 @@ def exact_kl(
     score = getattr(trainer, "_full_logits_logps", score)  # TRL 1.14's way round Liger
     device_type = trainer.accelerator.device.type
     fork = torch.random.fork_rng(_accelerators(trainer), device_type=device_type)
-    with torch.no_grad(), _in_eval_mode(trainer), fork:
+    with left_unchanged([trainer.model, *filter(None, [reference.module])]), fork:
         score(both_models, ids, attended, width, **extra | {"batch_size": rows})
-    return torch.cat(pieces)
-
-
-@contextmanager
-def _reference(trainer: Any) -> Iterator[Any]:
-    if trainer.ref_model is not None:
-        yield trainer.ref_model
-        return
-    from trl.trainer import utils
-
-    model = trainer.accelerator.unwrap_model(trainer.model)
-    has_own = "ref" in model.peft_config and hasattr(utils, "use_adapter")  # since TRL 0.27
-    with utils.use_adapter(model, "ref") if has_own else model.disable_adapter():
-        yield trainer.model
-
-
-@contextmanager
-def _in_eval_mode(trainer: Any) -> Iterator[None]:
-    """Set the flags alone: `train()` would also wake a part that the user keeps in eval mode."""
-    models = [model for model in (trainer.model, trainer.ref_model) if model is not None]
-    training = [module for model in models for module in model.modules() if module.training]
-    for module in training:
-        module.training = False
-    try:
-        yield
-    finally:
-        for module in training:
-            module.training = True
+    columns = map(torch.cat, zip(*pieces, strict=True))
+    return dict(zip(("logprob", "ref_logprob", "exact_kl"), columns, strict=True))
 
 
 def random_state(trainer: Any) -> list[bytes]:
@@ -218,8 +245,7 @@ def _accelerators(trainer: Any) -> list[Any]:
 
 def _base_model(trainer: Any) -> Any:
     """Return the policy as a transformers model, without a distributed wrapper or PEFT's."""
-    model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
+    return core_of(trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False))
 
 
 def _has_rotary_positions(model: Any) -> bool:
