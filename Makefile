@@ -18,9 +18,10 @@ lint: $(VENV)/has-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
 
-bench: $(VENV)/has-formats+torch+jax
+bench: $(VENV)/has-formats+lm+jax
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/record_cost.py
 
 # Records the bundled real pairs again, from models on the Hugging Face hub.
 real-pairs: $(VENV)/has-trl
@@ -29,7 +30,7 @@ real-pairs: $(VENV)/has-trl
 lab: $(VENV)/has-notebooks
 	$(BIN)/jupyter lab notebooks
 
-notebooks: $(VENV)/has-notebooks
+notebooks: $(VENV)/has-notebooks+quantise
 	$(BIN)/python notebooks/execute.py $(ARGS)
 
 # Needs pdflatex. Every figure, table and number comes from results/.
