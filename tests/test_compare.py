@@ -81,6 +81,15 @@ def test_rows_of_the_same_tokens_are_paired_without_labels():
     assert not akl.compare(with_kls(first, groups=None), with_kls(second, 1, groups=None)).paired
 
 
+def test_ragged_prompt_ids_pair_only_if_they_are_the_same():
+    for name, seed, start in (("a", 0, 1), ("b", 1, 1), ("c", 2, 100)):
+        run = with_kls(related(8)[0], seed)
+        rows = {"logprob": run.logprob.tolist(), "ref_logprob": run.ref_logprob.tolist()}
+        rows["prompt_ids"] = [list(range(start + 10 * n, start + 11 * n + 1)) for n in range(8)]
+        Path(f"{name}.json").write_text(json.dumps(rows))
+    assert [akl.compare("a.json", other).paired for other in ("b.json", "c.json")] == [8, 0]
+
+
 def test_so_many_prompts_as_it_asks_for_do_settle_it():
     """The difference is exactly as estimated, so four in five larger batches should decide."""
     rng = np.random.default_rng(0)
@@ -184,7 +193,8 @@ def test_the_command_prints_it_and_draws_it(cli):
     assert table["value"].tolist() == approx([first.mean(), second.mean(), found["value"]])
     assert pd.read_csv("report/comparison/comparison.csv")["panel"].nunique() == 4
     assert "comparison.png" in Path("report/README.md").read_text("utf-8")
-    assert cli("audit", "b.npz", "--out", "report")[0] == 0
+    assert cli("audit", "b.npz", "--out", "report", "--max-kl", 1)[0] == 0
+    assert "The KL is below 1." in Path("report/README.md").read_text("utf-8")
     with pytest.raises(ValueError, match="holds no study"):
         akl.read_study("report/comparison")
 
@@ -231,6 +241,10 @@ def test_the_gate_lets_nothing_unreliable_pass(cli):
     assert cli("audit", "greedy.npz", "--max-kl", 0.1)[0] == 1  # by the bound, which still holds
     for limit in ("0", "nan", "-1"):
         assert cli("audit", "one.npz", f"--max-kl={limit}")[0] == 2
+
+
+def test_one_sequence_s_exact_kl_has_no_upper_end():
+    assert akl.audit(with_kls([0.01])).exact_interval == (0, math.inf)
 
 
 def test_a_run_passes_the_gate_only_if_every_step_does(cli):

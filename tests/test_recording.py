@@ -4,6 +4,7 @@ import copy
 import math
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -205,7 +206,7 @@ def assert_is_of(run, policy, reference, atol=1e-4):
     assert run.exact_kl.max() > 10 * atol
 
 
-@pytest.mark.parametrize("kind", ["Llama", "GPT2", "Bamba", "Gemma2"])
+@pytest.mark.parametrize("kind", ["Llama", "GPT2", "Bamba", "Gemma2", "Mamba", "Bloom"])
 def test_several_references_score_the_same_draws(kind):
     policy, near = make_model("q", 0, kind=kind), make_model("near", 1, kind=kind)
     far = make_model("far", 2)
@@ -335,6 +336,8 @@ def test_the_command_writes_a_file_for_each_reference(cli):
     assert sorted(path.name for path in Path("runs").iterdir()) == ["far.npz", "lr=3.npz", "p.npz"]
     assert cli(*printed.splitlines()[-1].split()[2:])[0] == 0
     assert "name a new" in record(cli, *flags)[2]
+    given = "--policy", "q", "--prompts", "prompts.txt", "--reference", "only=p", "--out", "runs"
+    assert cli("record", *given)[0] == 0 and Path("runs/only.npz").exists()
     shutil.copytree("p", "other/p")
     assert "share a file" in record(cli, "--reference", "other/p", "--out", "more")[2]
 
@@ -359,3 +362,68 @@ def test_a_prompt_that_is_given_twice_is_one_cluster():
     make_model("q", 0), make_model("p", 1)
     run = akl.record("q", "p", ["b", "a", "b"], completions=2, max_tokens=2, rng=0)
     assert run.groups.tolist() == [0, 0, 1, 1, 0, 0]
+
+
+@pytest.mark.parametrize("kind", ["PromptTuningConfig", "PrefixTuningConfig"])
+def test_an_adapter_of_virtual_tokens_is_run_without_a_cache(kind):
+    peft = pytest.importorskip("peft")
+    base = make_model("p", 0)
+    config = getattr(peft, kind)(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    adapted = peft.get_peft_model(copy.deepcopy(base), config).eval()
+
+    def plain(ids):
+        return SimpleNamespace(logits=adapted(ids).logits[:, -ids.shape[1] :])
+
+    assert_is_of(recorded(adapted, "p"), plain, base)
+
+
+def test_a_merged_adapter_is_not_switched_off():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(make_model("p", 0), config)
+    adapted.merge_adapter()
+    before = state_of(adapted)
+    with pytest.raises(ValueError, match="is merged"):
+        recorded(adapted, adapted.get_base_model(), tokenizer="p")
+    assert recorded(adapted, "p").exact_kl.max() > 1e-3 and state_of(adapted) == before
+
+
+@pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")
+def test_an_adapter_may_have_added_a_pad_token():
+    peft = pytest.importorskip("peft")
+    base, tokenizer = make_model("p", 0), tokenizer_of("p")
+    tokenizer.add_special_tokens({"pad_token": "<pad>"}), tokenizer.save_pretrained("q")
+    model = transformers.AutoModelForCausalLM.from_pretrained("p")
+    model.resize_token_embeddings(len(tokenizer))
+    config = peft.LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+    (adapted := peft.get_peft_model(model, config)).save_pretrained("q")
+    assert_is_of(recorded("q", "p"), adapted, base)
+
+
+def test_two_added_tokens_of_one_id_are_a_mismatch():
+    for seed, (name, token) in enumerate({"q": "<think>", "p": "<tool>"}.items()):
+        make_model(name, seed, padding=1)
+        tokenizer = tokenizer_of(name)
+        tokenizer.add_tokens([token]), tokenizer.save_pretrained(name)
+    with pytest.raises(ValueError, match="different vocabularies"):
+        recorded("q", "p")
+
+
+def test_log_probs_that_look_like_sentinels_do_not_stop_a_recording():
+    policy, reference = make_model("q", 0), make_model("p", 1)
+    cold = recorded("q", "p", temperature=1e-4, max_tokens=4)
+    assert np.nanmin(cold.ref_logprob) < -1024
+    reference.lm_head.register_forward_hook(
+        lambda *call: call[2].index_fill(2, torch.tensor(3), -1e9)
+    )
+    assert recorded(policy, reference, tokenizer="q").exact_kl.max() > 1e6
+
+
+def test_offloaded_weights_are_no_device():
+    models = make_model("q", 0), make_model("p", 1)
+    places = {"model.embed_tokens": "disk", "lm_head": "cpu"}
+    places |= dict.fromkeys(("model.layers", "model.norm", "model.rotary_emb"), "cpu")
+    policy = transformers.AutoModelForCausalLM.from_pretrained(
+        "q", device_map=places, offload_folder="x"
+    )
+    assert_is_of(recorded(policy, "p"), *models)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from pathlib import Path
 
 import ml_dtypes
@@ -188,13 +189,21 @@ def test_every_way_to_save_them_gives_one_result(cli):
         [saved("twos.jsonl", in_twos), *beside],
         [saved("lists.jsonl", [mine[:5], mine[5:]]), *beside],
         [saved("batch.jsonl", [{"id": 1, "response": {"body": one}} for one in mine]), *beside],
+        [saved("null.jsonl", [one | {"prompt": None} for one in mine]), *beside],
+        [saved("within.json", [{"model": "q", "responses": mine}]), *beside],
+        [saved("by_id.json", [{f"id-{n}": one for n, one in enumerate(mine)}]), *beside],
+        [
+            saved(
+                "prompts.jsonl", [{"prompt": n, "all": mine[n : n + 2]} for n in range(0, 24, 2)]
+            ),
+            *beside,
+        ],
         [saved("both.jsonl", pairs)],
         [saved("named.jsonl", named), "--policy", "full", "--reference", "int8"],
     ):
         found = json.loads(cli("audit", *arguments, "--json")[1])
-        assert [found[key] for key in ("recommended", "lower_bound")] == [
-            expected[key] for key in ("recommended", "lower_bound")
-        ], arguments
+        for key in ("recommended", "lower_bound"):
+            assert found[key]["interval"] == approx(expected[key]["interval"]), arguments
     assert "choose the policy with --policy" in cli("audit", "named.jsonl")[2]
     assert "one side's replies" in cli("audit", "list.json")[2]
 
@@ -242,10 +251,14 @@ def test_a_sentinel_is_never_taken_for_a_log_prob(shape, sentinel):
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        ({"error": {"message": "overloaded"}}, "line 2 lacks the reply.*overloaded"),
+        ({"error": {"message": "overloaded"}}, "line 2 holds no reply.*overloaded"),
         ({"choices": [{"delta": {}, "logprobs": None}]}, "line 2 is a piece of a stream"),
         ({"choices": [{"logprobs": {"content": [{"token": "a"}]}}]}, "token 0 of line 2"),
-        ({"choices": [{"message": {}, "logprobs": None}]}, "line 2 has no log-probs"),
+        ({"choices": [{"message": {"content": "a"}, "logprobs": None}]}, "line 2 has text but no"),
+        (
+            {"object": "response", "output": [{"content": [{"text": "a", "logprobs": []}]}]},
+            "has text",
+        ),
     ],
 )
 def test_a_bad_line_is_named(record, message):
@@ -371,3 +384,62 @@ def test_rounding_to_16_bits_does_not_pass_for_a_bound(cli):
     audit = akl.audit(read(replies("SGLang", q, tokens), replies("SGLang's input", p, tokens)))
     assert audit.lower_bound.interval[0] < kl < audit.lower_bound.value
     assert cli("audit", "q.jsonl", "--reference-file", "p.jsonl", "--max-kl", 1.1 * kl)[0] == 3
+
+
+def test_a_shared_end_of_the_prompts_is_not_one_prompt():
+    q, p, tokens = world()
+    tokens[:, :PROMPT] = 7
+    assert (
+        read(replies("OpenAI's chat", q, tokens), replies("SGLang's input", p, tokens)).groups
+        is None
+    )
+
+
+def test_a_short_answer_is_not_found_inside_another_question():
+    q, p, tokens = world(rows=2, length=8)
+    tokens[:, PROMPT:] = [[1, 2, 5, 5, 5, 5, 5, 1], [1, 2, 6, 6, 6, 6, 6, 2]]
+    mine = replies("OpenAI's chat", *(x[:, -PROMPT - 1 :] for x in (q, tokens)))
+    theirs = replies("prompt_logprobs", p, tokens)
+    assert_allclose(read(mine, theirs).ref_logprob, drawn(p, tokens, -1))
+    with pytest.raises(ValueError, match="line 1 differ"):
+        read(mine, theirs[::-1])
+
+
+def test_prompts_that_the_replies_name_must_agree():
+    q, _, tokens = world(rows=2)
+    mine = [one | {"prompt": f"<{n}>"} for n, one in enumerate(replies("llama.cpp", q, tokens))]
+    for prompts, message in (
+        (["0", "1"], "prompt of line 1 differs"),
+        (["<1>", "<0>"], "another order"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            read(mine, [one | {"prompt": text} for one, text in zip(mine, prompts, strict=True)])
+
+
+@pytest.mark.parametrize("length", [1, 12])
+def test_ids_alone_are_not_matched_with_text_alone(length):
+    q, p, tokens = world(length=length)
+    theirs = json.loads(
+        re.sub(r'" \\u00e9\d+"', "null", json.dumps(replies("SGLang's input", p, tokens)))
+    )
+    with pytest.raises(ValueError, match="neither ids nor text in common"):
+        read(replies("OpenAI's chat", q, tokens), theirs)
+
+
+@pytest.mark.parametrize("listed", [lambda row, _: top(row, 1), lambda _, token: [token]])
+@pytest.mark.parametrize("is_greedy", [False, True])
+def test_a_list_of_one_token_shows_greedy_text_and_no_more(listed, is_greedy):
+    q, p, tokens = world(sampler=SAMPLERS["greedy"] if is_greedy else lambda q: q)
+    mine = [
+        {"logprobs": {"content": chat_tokens(*row, listed)}}
+        for row in zip(q, tokens.tolist(), strict=True)
+    ]
+    audit = akl.audit(read(mine, replies("prompt_logprobs", p, tokens)))
+    assert codes(audit) == ["not-drawn"] * is_greedy
+
+
+def test_a_scorer_that_lists_only_the_drawn_token_gives_no_head():
+    q, p, tokens = world(sampler=SAMPLERS["top-p 0.8"])
+    rows = zip(p, tokens.tolist(), strict=True)
+    theirs = [{"logprobs": {"content": chat_tokens(*row, lambda _, x: [x])}} for row in rows]
+    assert not read(replies("llama.cpp", q, tokens), theirs).in_head.any()

@@ -274,6 +274,15 @@ def test_with_beta_0_it_finds_a_reference_or_takes_one(cli, model, kind, referen
     assert reference != "loaded" or given.training
 
 
+def test_an_adapter_of_transformers_own_is_switched_off_too(model, tmp_path):
+    policy = load_model(model)
+    policy.add_adapter(with_adapter(model, is_trained=False)["peft_config"])
+    trainer = make_trainer(model, tmp_path, parts={"model": policy}, beta=0.0)
+    for log, rows in watched(trainer):
+        assert_is_exact(log, rows)
+        assert log["approxkl/kl"] > 1e-4
+
+
 def test_a_given_reference_comes_before_the_trainers_own(model, tmp_path):
     other = load_model(model)
     other.lm_head.weight.data *= 0.5

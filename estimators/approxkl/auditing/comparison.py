@@ -14,6 +14,7 @@ import numpy as np
 
 from approxkl._arrays import Floats
 from approxkl._core.checks import Aggregate
+from approxkl._core.rounding import short
 from approxkl._core.text import listed
 from approxkl.auditing.gate import UNITS
 from approxkl.auditing.inspection import Examined, examine
@@ -70,6 +71,8 @@ def compare(
     names = [one.origin.path for one in both]
     if not all(names) or names[0] == names[1]:
         names = ["the first", "the second"]
+    elif os.path.dirname(names[0]) == os.path.dirname(names[1]):
+        names = [os.path.basename(name) for name in names]
     basis = _basis(both, found)
     _refuse_unlike(both, found, names, basis)
     same_tokens = _have_same_tokens(both, found)
@@ -86,6 +89,9 @@ def compare(
         elif not audit.recommended.reliable:
             reliable, said = False, said | warnings_of(audit)
             said.pop("few-clusters", None)
+            if audit.lower_bound:
+                least = short(audit.lower_bound.interval[0])
+                notes.append(f"by kl_lower_bound, the KL of {name} is at least {least}")
         warnings += [f"in {name}, [{code}] {message}" for code, message in said.items()]
         notes += [f"in {name}, {note}" for note in audit.notes]
     larger: Literal["first", "second", None] = None

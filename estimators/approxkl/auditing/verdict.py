@@ -71,7 +71,7 @@ class Comparison:
         if not self.reliable:
             return f"{said}, since the interval is not reliable."
         if self.needed is None:
-            return f"{said}: here they are equal."
+            return f"On these data, {names[0]} and {names[1]} have the same KL."
         more = plural(self.needed, self.unit)
         return f"{said}. If the difference is as estimated, about {more} would settle it."
 
@@ -85,8 +85,8 @@ class Comparison:
             pairing = f"paired on the {plural(self.paired, unit)} that both have"
             pairing += f", of {counts[0]:,} and {counts[1]:,}"
         else:
-            pairing = f"unpaired, since no prompt is known to be in both ({counts[0]:,} and "
-            pairing += f"{plural(counts[1], unit)})"
+            pairing = "unpaired, since no prompt is known to be in both. They have "
+            pairing += f"{counts[0]:,} and {counts[1]:,} independent prompts or sequences"
         return f"It is the {self.aggregate} in nats, from {BASES[self.basis]}, and {pairing}."
 
     def __repr__(self) -> str:

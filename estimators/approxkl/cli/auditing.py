@@ -75,10 +75,11 @@ def audit(options: Namespace) -> int:
     else:
         print(*filter(None, [result, deciding]), sep="\n\n")
     if options.out:
+        verdict = [deciding.message] if deciding else []
         if isinstance(result, Run):
-            audit_files.write_run(options.out, result)
+            audit_files.write_run(options.out, result, verdict)
         else:
-            audit_files.write_audit(options.out, result, last)
+            audit_files.write_audit(options.out, result, last, verdict)
         print(f"The report is {options.out / 'README.md'}", file=sys.stderr)
     has_fault = any(finding.is_fault for _, one in run.steps for finding in one.findings)
     if options.strict and has_fault:

@@ -23,7 +23,7 @@ def record(options: Namespace) -> None:
         options.distributions,
     )
     prompts = recording.read_prompts(options.prompts)
-    if len(references) > 1:
+    if options.out not in references:
         options.out.mkdir(parents=True, exist_ok=True)
     for path in references:
         require_new_npz(path)
@@ -43,15 +43,14 @@ def record(options: Namespace) -> None:
 
 def _by_file(references: list[str], out: Path) -> dict[Path, str]:
     """Name each reference's file. Of several, each is LABEL=MODEL, or goes by its last part."""
-    if len(references) == 1:
-        return {out: references[0]}
-    if out.suffix == ".npz" or out.is_file():
+    if len(references) > 1 and (out.suffix == ".npz" or out.is_file()):
         raise ValueError(f"--out {out}: for several references, name a folder")
     files = {}
     for given in references:
         labelled = None if Path(given).exists() else re.fullmatch(r"(\w[\w.-]*)=(.+)", given)
         label, model = labelled.groups() if labelled else (Path(given).resolve().name, given)
-        files[out / f"{label}.npz"] = model
+        is_one_file = len(references) == 1 and (out.suffix == ".npz" or not labelled)
+        files[out if is_one_file else out / f"{label}.npz"] = model
     if len({str(path).casefold() for path in files}) < len(references):
         raise ValueError("two references would share a file: label each, as in int8=./model")
     return files

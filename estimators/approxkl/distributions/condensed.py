@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from approxkl._arrays import Array, Floats
+from approxkl._arrays import Array, Floats, is_sentinel
 from approxkl.estimators import k3_of
 
 HEAD = 32
@@ -47,7 +47,7 @@ class Outcomes(NamedTuple):
     @np.errstate(all="ignore")
     def masses(self) -> Floats:
         """Return each outcome's log-mass in float64, under q and then under p."""
-        return np.asarray(self._rounded() - self.log_totals()[..., None])
+        return _unlike_sentinels(self._rounded() - self.log_totals()[..., None])
 
     def log_totals(self) -> Floats:
         """Return the log of each side's total, which rounding has moved from 1."""
@@ -59,6 +59,12 @@ class Outcomes(NamedTuple):
 
     def log_counts(self) -> Floats:
         return np.concatenate([np.zeros(self.tokens.shape), self.log_count], axis=-1)
+
+
+def _unlike_sentinels(logprobs: Floats) -> Floats:
+    """At a low temperature, a true log-prob may be rounded to a whole number such as −1,024."""
+    looks_so = is_sentinel(logprobs) & (logprobs > -math.inf)
+    return np.where(looks_so, np.nextafter(logprobs.clip(-1e9), 0), logprobs)
 
 
 def histogram_of(logprob: Array, ref_logprob: Array) -> Histogram:
@@ -100,7 +106,7 @@ def unrounded(histogram: Histogram) -> tuple[Floats, Floats, Floats]:
     q, p = np.concatenate([histogram.listed, np.log(histogram.cells[:, :2])], 2).swapaxes(0, 1)
     # So many equal tokens have the same entropy as those in the cell.
     log_count = np.where(mass > 0, np.log(mass) - moment / mass, np.log(count))
-    return q, p, log_count.clip(0)
+    return _unlike_sentinels(q), _unlike_sentinels(p), log_count.clip(0)
 
 
 @np.errstate(all="ignore")

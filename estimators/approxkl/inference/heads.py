@@ -18,7 +18,7 @@ from approxkl.top_k import kl_lower_bound, kl_top_k
 
 _CUTS = (0.5, 0.8, 0.9, 0.95, 0.99)  # of top-p
 _TILTS = np.array([0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 8.0])  # of a draw's log-odds, either way
-_SLACK = 0.002  # in a probability, for the rounding of a server's log-probs
+_SLACK, _TIES = 0.002, 0.05  # in a chance: for the rounding of log-probs, and for unlisted ties
 _ENOUGH = 20  # draws from the tail, to show that it was not cut
 _EVIDENCE = 100  # by Markov's inequality, true draws get so much in at most one batch of that many
 
@@ -89,6 +89,9 @@ def check_draws(logprob: Floats, head_logprob: Floats) -> DrawTest:
     head = -np.sort(-np.where(is_sentinel(head_logprob), -np.inf, head_logprob), axis=1)
     # A token that is not listed may tie with the last one, so that one says nothing.
     is_listed = head > np.min(head, axis=1, keepdims=True, where=head > -np.inf, initial=np.inf)
+    slack = _SLACK
+    if head.shape[1] == 1:  # unless it is all that there is
+        is_listed, slack = head > -np.inf, _TIES
     q, is_drawn = np.exp(head), np.isclose(head, logprob[:, None], rtol=1e-6, atol=1e-7)
     before = q.cumsum(axis=1) - q
     is_new = np.diff(head, prepend=np.inf) < 0
@@ -107,14 +110,14 @@ def check_draws(logprob: Floats, head_logprob: Floats) -> DrawTest:
             counts &= (is_inside != is_listed).any(axis=1)
         chance, drawn = chance[counts], int(is_outside[counts].sum())
         tallies.append(Tally(kind, drawn, chance.sum(), np.sqrt(chance @ (1 - chance))))
-        log_ratios.append([_log_ratio(tilt, drawn, chance) for tilt in (*_TILTS, *-_TILTS)])
+        log_ratios.append([_log_ratio(tilt, drawn, chance, slack) for tilt in (*_TILTS, *-_TILTS)])
     evidence = special.logsumexp(log_ratios) - np.log(np.size(log_ratios))
     oddest = tallies[int(np.max(log_ratios, axis=1).argmax())]
     return DrawTest(bool(evidence > np.log(_EVIDENCE)), oddest, tallies[1])
 
 
-def _log_ratio(tilt: float, drawn: int, chance: Floats) -> float:
-    chance = (chance + np.sign(tilt) * _SLACK).clip(0, 1)
+def _log_ratio(tilt: float, drawn: int, chance: Floats, slack: float) -> float:
+    chance = (chance + np.sign(tilt) * slack).clip(0, 1)
     return float(tilt * drawn - np.log1p(chance * np.expm1(tilt)).sum())
 
 

@@ -151,5 +151,7 @@ def margin_above(excess: float, influence: Floats, stderr: float, clusters: int)
     A few prompts hold much of a real KL, and a batch that lacks them looks both low and precise. So
     this allows for skew, and for three prompts, not drawn, that exceed the rest by `excess`.
     """
+    if stderr == np.inf:
+        return stderr
     skewed = skewed_margin(influence, stderr, t_quantile(0.95, clusters))
     return float(np.hypot(skewed, rule_of_three(0.95) * max(excess, 0) / clusters))

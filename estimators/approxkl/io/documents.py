@@ -29,8 +29,7 @@ from approxkl.io.columns import (
     table_of,
 )
 from approxkl.io.fields import NAMES, Fields, NoRollouts
-from approxkl.io.replies import replies_in
-from approxkl.io.reply_files import read_replies
+from approxkl.io.reply_files import holds_replies, read_replies
 
 BLOCK = 1_000_000  # tokens that are read at a time
 
@@ -205,7 +204,7 @@ def read_json(file: IO[bytes], fields: Fields) -> Iterator[Table]:
             yield from _read_lines(text, fields)
             return
         if _holds_replies(document, fields):
-            yield read_replies(_one_by_one([("", document)]), fields)
+            yield read_replies([("", document)], fields)
         else:
             yield from read_document(document, fields)
 
@@ -220,7 +219,7 @@ def _read_lines(text: TextIO, fields: Fields) -> Iterator[Table]:
     for place, first in lines:
         records = chain([(place, first)], lines)
         if _holds_replies(first, fields):
-            yield read_replies(_one_by_one(records), fields)
+            yield read_replies(records, fields)
         elif isinstance(first, list):
             raise ValueError(_AN_ARRAY)
         else:
@@ -230,18 +229,8 @@ def _read_lines(text: TextIO, fields: Fields) -> Iterator[Table]:
 def _holds_replies(value: Any, fields: Fields) -> bool:
     """A trainer's dump may keep its server's reply beside its own fields, which then come first."""
     record = value[0] if isinstance(value, list) and value else value
-    has_replies = any(replies_in(record))
-    return has_replies and not _holds_lists(_unnested(record), fields)
-
-
-def _one_by_one(values: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    """SGLang and llama.cpp answer several prompts with a list of replies."""
-    for place, value in values:
-        if not isinstance(value, list):
-            yield place or "the reply", value
-            continue
-        for number, one in enumerate(value):
-            yield f"reply {number} on {place}" if place else f"reply {number}", one
+    is_a_dump = isinstance(record, dict) and _holds_lists(_unnested(record), fields)
+    return not is_a_dump and holds_replies(value)
 
 
 def _lines(text: TextIO) -> Iterator[tuple[str, Any]]:

@@ -7,8 +7,8 @@ where both sides have them, and else by their text.
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import chain
+from collections.abc import Sequence
+from itertools import chain, product
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +20,7 @@ from approxkl.io.fields import Fields, NoRollouts
 from approxkl.io.replies import UNKNOWN, Reply, Token
 
 _SAME = "both sides must score the same tokens, in the same order"
+_LONG, _CLOSING = 8, 3  # tokens: that match by no chance, and that a template may put after a reply
 
 
 class _Match(NamedTuple):
@@ -35,6 +36,9 @@ def paired(fields: Fields, mine: list[Reply], theirs: list[Reply]) -> Table:
             f"the policy has {plural(len(mine), 'sequence')} and the reference {len(theirs):,}: "
             f"{_SAME}"
         )
+    names, other_names = ([one.label for one in side] for side in (mine, theirs))
+    if names != other_names and set(names) == set(other_names):
+        raise ValueError(f"the reference has the prompts in another order: {_SAME}")
     matches = list(map(_match, mine, theirs))
     lengths = np.array([len(match.mine) for match in matches])
     q = [token for match in matches for token in match.mine]
@@ -67,31 +71,44 @@ def paired(fields: Fields, mine: list[Reply], theirs: list[Reply]) -> Table:
 
 def _match(q: Reply, p: Reply) -> _Match:
     doubt = q.sampler and f"the replies name {q.sampler}, which their log-probs leave out"
+    if q.prompt_text and p.prompt_text and q.prompt_text != p.prompt_text:
+        raise ValueError(f"the prompt of {q.place} differs from the reference's: {_SAME}")
     if (at := _find(q, p.prompt)) is not None:
         return _Match(q.output, p.prompt[at : at + len(q.output)], p.prompt[:at], doubt)
     if (at := _find(p, q.prompt)) is not None:
         doubt = "the reference wrote them, and the policy was given them to score"
         return _Match(q.prompt[at : at + len(p.output)], p.output, q.prompt[:at], doubt)
     # A server that is asked to score a text writes one token too, of no interest.
-    are_scored = all(any(token.logprob <= 0 for token in side.prompt) for side in (q, p))
+    scored = [any(token.logprob <= 0 for token in side.prompt) for side in (q, p)]
+    is_known = any(map(_is_same, q.output, p.output))
+    are_written = len(q.output) > 1 or not any(scored) or (is_known and not all(scored))
     shared = min(len(q.prompt), len(p.prompt))
     prompts = q.prompt[len(q.prompt) - shared :], p.prompt[len(p.prompt) - shared :]
     if _agree(*prompts):
-        if _agree(q.output, p.output) and (len(q.output) > 1 or not are_scored):
+        if _agree(q.output, p.output) and are_written:
             return _Match(q.output, p.output, q.prompt or p.prompt, doubt)
-        if are_scored:
+        if all(scored):
             doubt = "they are a text that both sides were given to score"
             is_first = math.isnan(prompts[0][0].logprob + prompts[1][0].logprob)
             return _Match(prompts[0][is_first:], prompts[1][is_first:], [], doubt)
-    if not (q.output or are_scored):
+    if not (q.output or all(scored)):
         return _Match([], [], [])
+    pairs = product(q.output or q.prompt, p.prompt + p.output)
+    if (p.prompt or p.output) and all(_is_same(*pair) is None for pair in pairs):
+        raise ValueError(
+            f"the tokens of {q.place} cannot be found among the reference's, since the two sides "
+            "have neither ids nor text in common: save ids or text for both, as by SGLang's "
+            "return_text_in_logprobs"
+        )
     raise ValueError(f"{_parting(q, p)}: {_SAME}")
 
 
 def _find(writer: Reply, text: list[Token]) -> int | None:
     """Return where a reply's output starts in a scored text: the last place, if several."""
     length = len(writer.output)
-    for at in range(len(text) - length, -1, -1) if length else ():
+    # A short output may well stand in the prompt too, as an option of a question does.
+    first = 0 if length >= _LONG else max(len(text) - length - _CLOSING, 0)
+    for at in range(len(text) - length, first - 1, -1) if length else ():
         there, shared = text[at : at + length], min(at, len(writer.prompt))
         if (
             _agree(writer.output, there)
@@ -147,7 +164,8 @@ def _prompt_labels(
     replies = [f"{one.place.rpartition(' of ')[2]} of {path}" for one in mine]
     for labels in (
         [one.label for one in mine],
-        [str(prompt) if prompt else "" for prompt in shown],
+        # A server may show only a prompt's last tokens, which are its template's.
+        [str(prompt) if prompt else "" for prompt in shown] if shown[1:] != shown[:-1] else [],
         [one.label for one in theirs if not one.prompt],
         replies if len(set(replies)) < len(replies) else [],
     ):
@@ -160,7 +178,12 @@ def _prompt_labels(
 
 def _heads(q: list[Token], p: list[Token]) -> dict[str, Floats]:
     """Return q's lists, with p's log-prob of each token that it lists too."""
-    tops = [list(_without_added(side)) for side in (q, p)]
+    # A list of the drawn token alone is that of greedy text, unless some are too unlikely for that.
+    is_greedy = all(len(one.top) == 1 and _is_drawn(one.top[0], one) for one in q if one.top)
+    is_greedy &= bool(np.mean([one.logprob < math.log(0.01) for one in q]) < 0.005)
+    tops = [
+        [list(one.top) for one in side] if is_greedy else _without_added(side) for side in (q, p)
+    ]
     width = max(map(len, tops[0]))
     if not width:
         return {}
@@ -186,8 +209,8 @@ def _is_drawn(listed: Token, drawn: Token) -> bool:
     return listed.logprob == drawn.logprob if is_same is None else is_same
 
 
-def _without_added(side: list[Token]) -> Iterator[list[Token]]:
-    """Yield each position's top tokens, as they would be whichever token had been drawn.
+def _without_added(side: list[Token]) -> list[list[Token]]:
+    """Return each position's top tokens, as they would be whichever token had been drawn.
 
     vLLM and OpenAI's completions always list the drawn token, beyond the others or in place of the
     last. A head that depended on the draw would bias the estimate, so all then lose that place.
@@ -198,4 +221,4 @@ def _without_added(side: list[Token]) -> Iterator[list[Token]]:
     is_added = all(map(any, filter(None, marks))) and any(
         one[-1:] == [True] and len(one) == width for one in marks
     )
-    return (top[: width - is_added] for top in tops)
+    return [top[: width - is_added] for top in tops]

@@ -4,7 +4,9 @@ What the user has loaded is run as it is. Only checkpoints get a type and a devi
 """
 
 import inspect
+import math
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -33,11 +35,27 @@ class Model:
 
     @cached_property
     def device(self) -> Any:
-        return self.core.device
+        return device_of(self.module)
 
     @cached_property
     def keywords(self) -> set[str]:
-        return set(inspect.signature(self.core.forward).parameters)
+        known = set(inspect.signature(self.core.forward).parameters)
+        return known - {"position_ids"} if self.has_virtual_tokens else known
+
+    @property
+    def has_virtual_tokens(self) -> bool:
+        """Prompt tuning and its like put them before every input, whatever the cache holds."""
+        return bool(
+            getattr(getattr(self.module, "active_peft_config", None), "is_prompt_learning", 0)
+        )
+
+    @property
+    def room(self) -> float:
+        """Return its number of positions. LongRoPE changes them all once a text is long."""
+        rope = getattr(self.config, "rope_scaling", None) or {}
+        name = "original_" if rope.get("rope_type", rope.get("type")) == "longrope" else ""
+        name += "max_position_embeddings"
+        return float(getattr(self.config, name, None) or rope.get(name, math.inf))
 
     @property
     def is_transformer(self) -> bool:
@@ -63,6 +81,13 @@ def core_of(module: Any) -> Any:
     return module.get_base_model() if hasattr(module, "get_base_model") else module
 
 
+def device_of(module: Any) -> Any:
+    """Return where a model's input goes. Weights that were offloaded seem to be on "meta"."""
+    import torch
+
+    return next((one.device for one in module.parameters() if not one.is_meta), torch.device("cpu"))
+
+
 def load_models(given: Sequence[Any], device: Any, dtype: Any = None) -> list[Model]:
     """Load the checkpoints among these. By default, they join the first loaded model's device."""
     torch = checks.require("torch", extra="lm", purpose="recording")
@@ -85,8 +110,9 @@ def load_models(given: Sequence[Any], device: Any, dtype: Any = None) -> list[Mo
     # If the types differ, that is likely the very thing to measure, and casting would hide it.
     if dtype or (len(set(types.values())) == 1 and not (loaded or is_quantised)):
         types = dict.fromkeys(types, dtype or torch.float32)
-    device = device or (core_of(loaded[0]).device if loaded else "cpu")
-    checkpoints = {name: _checkpoint(name, bases[name], types[name], device) for name in names}
+    device = device or (device_of(loaded[0]) if loaded else "cpu")
+    with torch.random.fork_rng([]):  # new layers are filled at random before they are loaded
+        checkpoints = {name: _checkpoint(name, bases[name], types[name], device) for name in names}
     return [
         checkpoints[os.fspath(one)]
         if isinstance(one, str | os.PathLike)
@@ -105,7 +131,7 @@ def _loading(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # the hub, the disk and the model's own code each have theirs
-        cause = (str(error).strip() or repr(error)).splitlines()[0]
+        cause = " ".join(line.strip() for line in str(error).strip().splitlines()[:2])
         raise ValueError(f"cannot load {name!r} by name or as a folder: {cause}") from error
 
 
@@ -125,16 +151,19 @@ def _checkpoint(name: str, base: str, dtype: Any, device: Any) -> Model:
     import transformers
 
     module = _load(transformers.AutoModelForCausalLM, base, dtype=dtype)
+    tokenizer = _tokenizer_of(name) or _tokenizer_of(base)
     if base != name:
         import peft
 
+        if tokenizer and len(tokenizer) > module.config.get_text_config().vocab_size:
+            module.resize_token_embeddings(len(tokenizer), mean_resizing=False)  # as it was tuned
         with _loading(name):
             module = peft.PeftModel.from_pretrained(module, name)
     try:
         module.to(device)
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"cannot use the device {device}: {error}") from error
-    return Model(name, module, _tokenizer_of(name) or _tokenizer_of(base))
+    return Model(name, module, tokenizer)
 
 
 def _as_it_is(module: Any, loaded: list[Any]) -> Model:
@@ -142,8 +171,27 @@ def _as_it_is(module: Any, loaded: list[Any]) -> Model:
     tokenizer = _tokenizer_of(path, local_files_only=True) if path else None
     # PEFT puts its layers into the base model itself, which would then equal the adapted one.
     adapted = [one for one in loaded if hasattr(one, "disable_adapter") and core_of(one) is module]
-    context = adapted[0].disable_adapter if adapted else nullcontext
+    context = without_adapter(adapted[0]) if adapted else nullcontext
     return Model(path or type(module).__name__, module, tokenizer, context)
+
+
+def without_adapter(module: Any) -> Callable[[], AbstractContextManager[Any]]:
+    """Return a context in which a model's adapter is off, be it PEFT's wrapper or transformers'."""
+    if any(getattr(part, "merged_adapters", None) for part in module.modules()):
+        raise ValueError(
+            "the adapter is merged into its base model, which switching it off would change: "
+            "load the base model apart"
+        )
+
+    @contextmanager
+    def switched_off() -> Iterator[None]:
+        module.disable_adapters()
+        try:
+            yield
+        finally:
+            module.enable_adapters()
+
+    return getattr(module, "disable_adapter", switched_off)
 
 
 def _tokenizer_of(name: str, **options: Any) -> Any:
@@ -159,6 +207,10 @@ def _tokenizer_of(name: str, **options: Any) -> Any:
 
 def shared_vocabulary(models: Sequence[Model], tokenizer: Any) -> tuple[Any, int]:
     """Return the tokenizer to use, and the number of logits that all the models have."""
+    if isinstance(tokenizer, str | os.PathLike):
+        import transformers
+
+        tokenizer = _load(transformers.AutoTokenizer, os.fspath(tokenizer))
     tokenizer = tokenizer or next(filter(None, (model.tokenizer for model in models)), None)
     if tokenizer is None:
         raise ValueError("no model comes with a tokenizer: save one beside it, or pass tokenizer=")
@@ -183,7 +235,14 @@ def _agree(first: Any, second: Any) -> bool:
         for token, number in one.get_vocab().items():
             if theirs.get(token, number if token in added else None) != number:
                 return False
-    return True
+    # Two added tokens may share a row only if one of them stands for nothing.
+    names = {number: token for token, number in second.get_added_vocab().items()}
+    pads = first.pad_token, second.pad_token
+    return all(
+        len(pair) == 1 or any(one in pads or re.search("reserved|unused", one) for one in pair)
+        for token, number in first.get_added_vocab().items()
+        for pair in [{token, names.get(number, token)}]
+    )
 
 
 @contextmanager

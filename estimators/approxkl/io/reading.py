@@ -349,7 +349,10 @@ def _prompts(column: Column) -> Floats:
     arrays = [column.take(lengths == width).padded().astype(int) for width in np.unique(lengths)]
     numbers = np.empty(len(column), int)
     numbers[lengths.argsort(kind="stable")] = numbered([Labels.of(ids, len(ids)) for ids in arrays])
-    return numbers
+    # By the text of each one's narrowest row, so that another file's label for it is the same.
+    order, texts = lengths.argsort(kind="stable"), column.labels()
+    narrowest = dict(zip(numbers[order[::-1]].tolist(), texts[order[::-1]], strict=True))
+    return np.array([narrowest[number] for number in numbers.tolist()], object)
 
 
 def _is_on_policy(table: Table) -> bool:

@@ -130,7 +130,8 @@ def recordings(
 ) -> dict[Any, Arrays]:
     from tqdm import tqdm
 
-    prompts = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else []
+    is_list = isinstance(given, Iterable) and not isinstance(given, str | Mapping)
+    prompts = list(given) if is_list else []
     if not (prompts and all(map(_is_prompt, prompts))):
         raise ValueError("prompts must be a list of texts or of chats, with at least one")
     if not references:
@@ -183,13 +184,16 @@ def _encode(
     is_chat = not isinstance(prompt, str) or (settings.chat and bool(tokenizer.chat_template))
     if is_chat:
         chat = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+        try:
+            text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+        except Exception as error:  # a template may raise anything
+            raise ValueError(f"{name} does not fit the chat template: {error}") from error
     ids = list(tokenizer(text, add_special_tokens=not is_chat)["input_ids"])
-    room = min(getattr(model.config, "max_position_embeddings", np.inf) for model in models)
+    room = min(model.room for model in models)
     if not 0 < len(ids) <= room - settings.max_tokens + 1:
         raise ValueError(
             f"{name} has {len(ids)} tokens, but needs at least one, and with "
-            f"{settings.max_tokens} more it must fit the models' {room} positions"
+            f"{settings.max_tokens} more it must fit the models' {room:.0f} positions"
         )
     if max(ids) >= size:
         raise ValueError(f"{name} has the token {max(ids)}, but a model has only {size:,} tokens")

@@ -46,6 +46,7 @@ SHAPES = {
         "tokens.*",
     ),
 }
+_TEXTS = "text", "content", "message.content", "output.*.content.*.text"  # of a completion
 # The kinds of value that mark a reply, even one that lacks log-probs.
 _MARKS = {"choices": list, "meta_info": dict, "generation_settings": dict}
 # Settings that a reply may repeat, each with its values that leave the draws alone.
@@ -66,8 +67,9 @@ class Reply:
     place: str  # in its file
     prompt: list[Token]  # as far as it shows them
     output: list[Token]
-    label: str = ""  # of its prompt, if the file gives one
+    prompt_text: str = ""  # as the server itself repeats it
     sampler: str = ""  # a setting that it names, and that its log-probs leave out
+    label: str = ""  # of its prompt, if the file gives one
 
 
 def replies_in(record: Any, name: str = "") -> Iterator[tuple[str, Mapping[str, Any]]]:
@@ -96,10 +98,11 @@ def sequences_of(reply: Mapping[str, Any], place: str, shapes: dict[str, None]) 
         for name, paths in SHAPES.items():
             if tokens := _tokens(whole, paths, at):
                 parts[paths.is_prompt], shapes[name] = tokens, None
-        if not parts and shapes and choice.get("logprobs", ()) is None:
-            raise ValueError(f"{at} has no log-probs, as the replies before it do")
+        if not parts and any(one and isinstance(one, str) for x in _TEXTS for one in _at(whole, x)):
+            raise ValueError(f"{at} has text but no log-probs: ask the server for them")
         prompt = parts.get(True) or [Token(id=one) for one in _at(whole, "prompt_token_ids.*")]
-        sequences.append(Reply(at, prompt, parts.get(False, []), sampler=_sampler_of(whole)))
+        said = str(whole.get("prompt") or "") if "completion_probabilities" in whole else ""
+        sequences.append(Reply(at, prompt, parts.get(False, []), said, _sampler_of(whole)))
         if _at(whole, "logprobs.token_logprobs.*")[:1] == [None]:
             echoes.append(sequences[-1])
     for one, length in zip(echoes, _echoed(echoes, reply), strict=True):
@@ -126,7 +129,7 @@ def _echoed(echoes: list[Reply], reply: Mapping[str, Any]) -> list[int]:
 
 
 def _sampler_of(reply: Mapping[str, Any]) -> str:
-    settings = reply.get("generation_settings", reply)
+    settings = reply.get("generation_settings") or reply
     if settings.get("post_sampling_probs"):
         return ""
     for name, neutral in _NEUTRAL.items():
@@ -200,7 +203,11 @@ def _token(entry: Any, number: Any = None, text: Any = None) -> Token:
             logprob = entry["logprob"]
         number, text = entry.get("id", number), entry.get("token", entry.get("decoded_token"))
         if entry.get("bytes"):
-            text = bytes(entry["bytes"]).decode(errors="replace") if _id_in(text) is None else text
+            text = (
+                bytes(map(int, entry["bytes"])).decode(errors="replace")
+                if _id_in(text) is None
+                else text
+            )
     if (spelled := _id_in(text)) is not None:
         number, text = spelled, None
     # Each server has its own way to spell a part of a character, and some leave special tokens out.

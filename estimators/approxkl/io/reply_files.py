@@ -1,7 +1,7 @@
 """From the records of a file to the replies of each side, which `matching` then joins."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -27,8 +27,10 @@ def read_replies(records: Iterable[tuple[str, Any]], fields: Fields) -> Table:
     sides: list[list[Reply]] = [[], []]
     shapes: list[dict[str, None]] = [{}, {}]
     names: list[str] = []
-    for place, record in records:
+    for place, record in (one for whole in records for one in _records(*whole, fields)):
         found = dict(replies_in(record))
+        if not found:
+            raise ValueError(f"{place} holds no reply: {record!r:.100}")
         names = names or _sides_in(list(found), fields)
         label = _label_of(record, fields)
         for name, side, its_shapes in zip(names, sides, shapes, strict=False):
@@ -44,14 +46,44 @@ def read_replies(records: Iterable[tuple[str, Any]], fields: Fields) -> Table:
     return Replies(fields, sides[0]) if fields.only else paired(fields, *sides)
 
 
+def holds_replies(value: Any) -> bool:
+    """Tell whether a JSON value is a reply, holds some, or is a server's error in place of one."""
+    if isinstance(value, list):
+        return any(map(holds_replies, value[:1]))
+    if not isinstance(value, Mapping):
+        return False
+    lists = (one for one in value.values() if isinstance(one, list))
+    is_error = isinstance(value.get("error"), Mapping)
+    return is_error or any(replies_in(value)) or any(any(replies_in(*x[:1])) for x in lists if x)
+
+
+def _records(place: str, value: Any, fields: Fields) -> Iterator[tuple[str, Any]]:
+    """Unpack lists of replies, and dicts of them by id. What stands beside a list is for all."""
+    beside: Mapping[str, Any] = {}
+    items = value if isinstance(value, list) else None
+    if isinstance(value, Mapping):
+        found = dict(replies_in(value))
+        lists = [one for one in value.values() if isinstance(one, list) and holds_replies(one)]
+        if not found and len(lists) == 1:
+            beside, items = value, lists[0]
+        elif len(found) == len(value) > 2 and not fields.wanted.keys() & {"policy", "reference"}:
+            items = None if any(map(is_of_the_reference, found)) else list(value.values())
+    if items is None:
+        yield place or "the reply", value
+    for number, one in enumerate(items or ()):
+        at = f"reply {number} on {place}" if place else f"reply {number}"
+        label = _label_of(beside, fields) if beside else ""
+        yield at, {fields.wanted.get("group", "group"): label, **one} if label else one
+
+
 def _sides_in(names: list[str], fields: Fields) -> list[str]:
     """Return the name of the policy's reply and then the reference's, or that of the only side."""
     if len(names) == 1:
         if fields.only:
             return names
         raise NoRollouts(
-            "it holds one side's replies: give the other's with --reference-file, or save each "
-            'pair on a line, as {"policy": …, "reference": …}'
+            "it holds one side's replies: give the other's with --reference-file (or to compare, "
+            '--policy-file), or save each pair on a line, as {"policy": …, "reference": …}'
         )
     chosen = []
     for role in [fields.only] if fields.only else ["policy", "reference"]:
@@ -70,6 +102,7 @@ def _label_of(record: Any, fields: Fields) -> str:
         return ""
     beside = {**record, **request} if isinstance(request := record.get("request"), dict) else record
     names = [name for name in beside if fields.count_roles([name], ["group"]) or name == "messages"]
+    names = [name for name in names if beside[name] is not None]
     if "group" in fields.wanted and fields.wanted["group"] not in beside:
         raise ValueError(f"there is no field {fields.wanted['group']!r} for --group")
     return str(beside[fields.wanted.get("group", names[0])]) if names else ""
@@ -97,5 +130,5 @@ def as_replies(table: Table) -> list[Reply]:
         own = tokens[end - length : end]
         scored = [at for at, token in enumerate(own) if not math.isnan(token.logprob)]
         own = own[scored[0] : scored[-1] + 1] if scored else []
-        replies.append(Reply(f"row {row}", [], own, str(labels[row])))
+        replies.append(Reply(f"row {row}", [], own, label=str(labels[row])))
     return replies

@@ -53,36 +53,35 @@ class Scores(NamedTuple):
 
 
 class _Reading:
-    """One model on its way through a batch."""
+    """One model on its way through a batch. One without a cache reads all the text every time."""
 
-    def __init__(self, model: Model, attended: Array) -> None:
-        self.model, self.attended = model, attended.to(model.device)
+    def __init__(self, model: Model, use_cache: bool = True) -> None:
+        self.model, self.use_cache = model, use_cache and not model.has_virtual_tokens
+        self.text: Array = None  # so far, with −1 for padding
         self.cache: dict[str, Any] = {}
 
-    def read(self, ids: Array, last: int, use_cache: bool = True) -> Array:
+    def read(self, ids: Array, last: int) -> Array:
         """Return the logits that follow the `last` of these ids."""
         import torch
 
         ids, model = ids.to(self.model.device), self.model
-        if self.cache:
-            self.attended = torch.cat([self.attended, torch.ones_like(ids)], 1)
+        self.text = ids if self.text is None else torch.cat([self.text, ids], 1)
+        ids, attended = ids if self.cache else self.text, (self.text >= 0).long()
         # Some models, such as Bamba, would count from 0 at every step, whatever their cache holds.
-        positions = (self.attended.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
+        positions = (attended.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         optional = {"position_ids": positions, "logits_to_keep": last}
         given = {key: optional[key] for key in optional.keys() & model.keywords} | self.cache
+        if model.is_transformer:  # the others get no padding, and Mamba misreads a whole mask
+            given["attention_mask"] = attended
         with model.context():
-            output = model.module(
-                input_ids=ids, attention_mask=self.attended, use_cache=use_cache, **given
-            )
-        # Its name depends on the release of transformers.
-        self.cache = {key: output[key] for key in output.keys() & {"cache", "past_key_values"}}
-        if use_cache and not self.cache:
-            raise ValueError(f"{model.name} returns no key-value cache, which recording needs")
+            output = model.module(input_ids=ids.clamp(min=0), use_cache=self.use_cache, **given)
+        if self.use_cache:  # its name depends on the release of transformers
+            self.cache = {key: output[key] for key in output.keys() & {"cache", "past_key_values"}}
         return output.logits[:, -last:]
 
     def keep(self, rows: Floats) -> None:
-        index = self.attended.new_tensor(rows)
-        self.attended = self.attended[index]
+        index = self.text.new_tensor(rows)
+        self.text = self.text[index]
         for cache in self.cache.values():
             cache.reorder_cache(index)
 
@@ -100,9 +99,9 @@ def stretches(
     width, device = max(map(len, prompts)), models[0].device
     distinct = {prompt: row for row, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
     ids = torch.tensor([[-1] * (width - len(one)) + list(one) for one in distinct])
-    readings = [_Reading(model, (ids >= 0).long()) for model in models]
+    readings = [_Reading(model) for model in models]
     own = np.array([distinct[tuple(prompt)] for prompt in prompts])
-    firsts = [one.read(ids.clamp(min=0), 1)[:, 0].to(device) for one in readings]
+    firsts = [one.read(ids, 1)[:, 0].to(device) for one in readings]
 
     # In 16 bits, reading several tokens at once moves a model as far from itself as int8 weights
     # do. So one that has equalled the policy so far goes in step with it.
@@ -179,8 +178,7 @@ def check_cache(model: Model, ids: list[int], recorded: Floats, softmax: Softmax
     last = min(recorded.size, _CHECKED)
 
     def scored(*rows: list[int]) -> Floats:
-        batch = torch.tensor(rows)[:, :-1]
-        logits = _Reading(model, torch.ones_like(batch)).read(batch, last, use_cache=False)[0]
+        logits = _Reading(model, use_cache=False).read(torch.tensor(rows)[:, :-1], last)[0]
         return to_numpy(softmax.logits(logits).log_softmax(1)[range(last), ids[-last:]])
 
     def distance(one: Floats, other: Floats) -> float:

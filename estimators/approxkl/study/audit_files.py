@@ -31,7 +31,7 @@ _SIGNS = {
 }
 
 
-def write_audit(out: Path, audit: Audit, rollouts: Rollouts) -> None:
+def write_audit(out: Path, audit: Audit, rollouts: Rollouts, verdict: list[str]) -> None:
     best = audit.recommended
     estimates = {**audit.estimates, "auto": best}
     signs = pd.DataFrame(audit.signs, ["negative_fraction", "negative_sequences"]).T
@@ -67,10 +67,10 @@ def write_audit(out: Path, audit: Audit, rollouts: Rollouts) -> None:
     findings += [f"warning: {warning}." for warning in warnings_of(audit).values()]
     title = f"95% intervals for KL(q‖p) from {size}"
     sheets = [sheet_of(table.drop(columns="value_se"), title, ["estimator"])]
-    _write(out, audit, table, chart, Presentation([], findings, sheets, sheets))
+    _write(out, audit, table, chart, Presentation([], verdict + findings, sheets, sheets))
 
 
-def write_run(out: Path, run: Run) -> None:
+def write_run(out: Path, run: Run, verdict: list[str]) -> None:
     table = pd.DataFrame(_row(step, audit) for step, audit in run.steps)
     if not run.shares_steps():
         del table["source"]
@@ -95,7 +95,7 @@ def write_run(out: Path, run: Run) -> None:
     ]
     findings += [f"{warning}." for warning in run.warnings()]
     sheets = [sheet_of(table, "KL(q‖p) over a training run", ["step"])]
-    _write(out, run, table, chart, Presentation([], findings, sheets=sheets))
+    _write(out, run, table, chart, Presentation([], verdict + findings, sheets=sheets))
 
 
 def _row(step: float, audit: Audit) -> dict[str, Any]:

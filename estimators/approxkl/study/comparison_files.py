@@ -44,7 +44,7 @@ def plot_comparison(result: Comparison) -> Figure:
     >>> import approxkl as akl
     >>> real = akl.example_rollouts()
     >>> len(akl.plot_comparison(akl.compare(real, real)).axes)
-    4
+    3
     """
     if not isinstance(result, Comparison):
         raise ValueError(f"pass what compare returns, not a {type(result).__name__}")
@@ -108,7 +108,7 @@ def _by_prompt(result: Comparison, names: list[str]) -> Panel:
     ends = (low / 1.4, high * 1.4) if scale == "log" else (low - room, high + room)
     dots = points(f"a {result.unit}", both[:, 0], measured=both[:, 1], alone=1.0)
     data = pd.concat([dots, points(_EQUAL, ends, exact=ends)])
-    labels = [f"KL of {name}" for name in names]
+    labels = [f"a token's KL, {name}" for name in names]
     title = f"each {result.unit}"
     return Panel(title, data, *labels, xscale=scale, yscale=scale, xlim=ends, ylim=ends)
 
@@ -120,8 +120,10 @@ def _places(result: Comparison, names: list[str]) -> list[Panel]:
     places = np.flatnonzero(one.counted)
     shown: dict[str, int] = {}
     for index in np.argsort(-gaps, kind="stable")[: 100 * _PLACES]:
-        if len(shown) < _PLACES:  # a prompt's completions start from one prefix
+        if len(shown) < _PLACES and gaps[index] > 0:  # a prompt's completions start from one prefix
             shown.setdefault(_prefix(one, int(places[index])), index)
+    if not shown:
+        return []
     bars = [
         points(name, list(shown), measured=side.values[list(shown.values())])
         for name, side in zip(names, result.details, strict=True)
@@ -138,8 +140,8 @@ def _prefix(detail: Detail, place: int) -> str:
     text = "".join(map(str, rollouts.text[row, :position]))
     if rollouts.prompts is not None:
         text = f"{rollouts.prompts[rollouts.groups[row]]} | {text}"
-    elif not text:
-        return place_of(rollouts.describe_token(place))
+    else:
+        text = f"sequence {rollouts.describe_token(place)['sequence']} | {text}"
     text = printable(" ".join(text.split()))
     return text if len(text) <= _CONTEXT else f"…{text[-_CONTEXT:].lstrip()}"
 
@@ -157,4 +159,4 @@ def _along_the_text(result: Comparison, names: list[str]) -> Panel:
                 rows.append((name, position[is_in].mean(), value, low, high))
     means = pd.DataFrame(rows, columns=["series", "x", "measured", "low", "high"])
     data = points(**means, reliable=result.reliable)
-    return Panel("along the text", data, "position", "mean KL, nats", xscale="linear")
+    return Panel("along the text", data, "position", "a token's KL, nats", xscale="linear")

@@ -14,7 +14,14 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from approxkl._arrays import Array
-from approxkl.io.models import core_of, left_unchanged, load_models, shared_vocabulary
+from approxkl.io.models import (
+    core_of,
+    device_of,
+    left_unchanged,
+    load_models,
+    shared_vocabulary,
+    without_adapter,
+)
 from approxkl.logits import kl_from_logits
 
 _OLDEST, _NEWEST = (0, 24), (1, 20)
@@ -88,18 +95,17 @@ class Reference(NamedTuple):
 
 def reference_of(trainer: Any, given: Any) -> Reference | None:
     """Return the model that was given, or else the trainer's, or else the base of its adapter."""
-    import torch
-
     policy = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
     if given is None:
         if trainer.ref_model is not None:
             return Reference(lambda: nullcontext(trainer.ref_model), trainer.ref_model)
-        is_adapted = hasattr(policy, "disable_adapter")
-        return Reference(partial(_without_adapter, trainer), None) if is_adapted else None
+        if not getattr(policy, "peft_config", None):
+            return None
+        return Reference(partial(_without_adapter, trainer), None)
     if given is policy or given is trainer.model:
         raise ValueError("the reference is the very model that is trained: pass a copy of it")
-    with torch.random.fork_rng([]):  # in the policy's type, so that the two can start equal
-        models = load_models([policy, given], trainer.accelerator.device, core_of(policy).dtype)
+    # A checkpoint gets the policy's type, so that the two can start equal.
+    models = load_models([policy, given], trainer.accelerator.device, core_of(policy).dtype)
     tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
 
     @contextmanager
@@ -116,7 +122,7 @@ def _without_adapter(trainer: Any) -> Iterator[Any]:
 
     model = trainer.accelerator.unwrap_model(trainer.model)
     has_own = "ref" in model.peft_config and hasattr(utils, "use_adapter")  # since TRL 0.27
-    with utils.use_adapter(model, "ref") if has_own else model.disable_adapter():
+    with utils.use_adapter(model, "ref") if has_own else without_adapter(model)():
         yield trainer.model
 
 
@@ -203,7 +209,7 @@ def from_logits(
         def logits_of(model: Any) -> Array:
             own = inputs
             if model is reference.module and reference.size:  # the user's may be on any device
-                own = send_to_device(inputs, core_of(model).device)
+                own = send_to_device(inputs, device_of(model))
             with trainer.accelerator.autocast():
                 logits = model(**own).logits[:, -width - 1 :]
             return logits.to(mask.device).float().div_(trainer.temperature)

@@ -32,7 +32,8 @@ _LOGGER = logging.getLogger("approxkl")
 _NO_REFERENCE = (
     "approxkl has no reference, since beta is 0 and there is no adapter, so it logs no "
     "approxkl/kl. Pass reference= for that. It still logs approxkl/gap if an engine samples, and "
-    "else approxkl/update if a batch is trained on after the policy has moved."
+    "else approxkl/update if a batch is trained on after the policy has moved. Only such batches "
+    "are dumped."
 )
 
 
@@ -174,7 +175,8 @@ class _Watcher:
         return MicroBatch(arrays, f"{rank}/{next(self.serial)}")
 
     def save(self, arrays: dict[str, Array]) -> None:
-        if self.dump is not None and self.mode == "train":
+        has_two_sides = arrays.keys() & {"ref_logprob", "sampler_logprob"}
+        if self.dump is not None and self.mode == "train" and has_two_sides:
             step, rank = self.trainer.state.global_step + 1, self.trainer.accelerator.process_index
             path = self.dump / f"step_{step}_mb{self.saved[step]}_rank{rank}.npz"
             self.saved[step] += 1
