@@ -90,6 +90,22 @@ def test_the_check_notices_a_careless_condensing(monkeypatch):
     assert errors().kl > 0.005 and errors().spread > 0.02
 
 
+def test_a_rare_token_that_carries_k3s_variance_is_not_diluted():
+    q, p = vocabularies(0.5)
+    rare = np.argsort(q[0])[:3]
+    q[:, rare], p[:, rare] = [-21, -27, -27], [-18, -16, -9.5]
+    real, rows = akl.real_pair(recorded(q, p)), whole(q, p)
+    variance = np.mean([akl.exact_moments(*row, "k3").variance for row in rows])
+    assert akl.exact_moments(*real, "k3").variance == approx(variance, rel=0.04)
+
+
+def test_the_check_is_not_misled_by_a_softmax_that_sums_to_a_little_over_1():
+    q, p = vocabularies(2)
+    fine, exact = histogram(q + 1e-4, p), (np.exp(q) * (q - p)).sum(axis=1)
+    outcomes = condensed.condensed(fine)
+    assert fidelity.errors_of(exact, outcomes, fidelity.compared(fine, outcomes)).are_small
+
+
 @pytest.mark.parametrize("banned", [0, 1])
 def test_banned_tokens_survive_condensing(banned):
     sides = np.array(vocabularies(0.1))

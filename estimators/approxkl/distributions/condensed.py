@@ -15,7 +15,6 @@ from typing import NamedTuple
 import numpy as np
 
 from approxkl._arrays import Array, Floats, is_sentinel
-from approxkl.estimators import k3_of
 
 HEAD = 32
 LISTED, BINS = 2 * HEAD, 28  # columns for single tokens, and then for pooled ones
@@ -104,6 +103,8 @@ def unrounded(histogram: Histogram) -> tuple[Floats, Floats, Floats]:
     """Return each column's log-mass under q and under p, and the log of each cell's count."""
     mass, _, moment, count = np.moveaxis(histogram.cells, 1, 0)
     q, p = np.concatenate([histogram.listed, np.log(histogram.cells[:, :2])], 2).swapaxes(0, 1)
+    # float32 leaves a total that is off by 1e-5, which may be more than the whole tail.
+    q, p = (side - np.logaddexp.reduce(side, axis=1, keepdims=True) for side in (q, p))
     # So many equal tokens have the same entropy as those in the cell.
     log_count = np.where(mass > 0, np.log(mass) - moment / mass, np.log(count))
     return _unlike_sentinels(q), _unlike_sentinels(p), log_count.clip(0)
@@ -122,24 +123,34 @@ def condensed(histogram: Histogram) -> Outcomes:
 
 
 def _bins_of(q: Floats, p: Floats) -> Floats:
-    """Number each run's bin, by Ward's method: the two neighbours that lose least are merged."""
-    d = np.nan_to_num(np.log(p / q)).clip(-_REACH, _REACH)
-    k3, weight = k3_of(d), np.full(q.shape, 1e-100)
-    # To pool loses the variance of d times a curvature: of the KL, and of k1's and k3's variance.
-    for value, curvature in ((k3, 0.5), (d**2, 1 + np.abs(d)), (k3**2, np.expm1(d) ** 2 + k3)):
-        weight += np.nan_to_num(q * curvature / (q * value).sum(axis=1, keepdims=True), posinf=0)
-    # Banned tokens stay apart, though they have no weight under q.
-    weight[:, [0, -1]] = np.where((q + p)[:, [0, -1]] > 0, 1e100, 1e-100)
+    """Number each run's bin, by merging again and again the two neighbours that lose least."""
+    masses, rows = np.array([q, p]), np.arange(len(q))[:, None]
+    totals = _moments(masses).sum(axis=2, keepdims=True)
 
-    rows, starts = np.arange(len(q)), np.tile(np.arange(_COARSE), (len(q), 1))
-    is_start = np.ones(q.shape, bool)
+    def loss_at(left: Floats) -> Floats:
+        one, other = masses[:, rows, left], masses[:, rows, left + 1]
+        lost = np.abs(_moments(one) + _moments(other) - _moments(one + other))
+        # Tokens that one side bans stay apart from the others, however little mass they have.
+        is_apart = ((one > 0) != (other > 0)).any(axis=0) & one.any(axis=0) & other.any(axis=0)
+        return np.where(is_apart, math.inf, np.nan_to_num(lost / totals).sum(axis=0))
+
+    starts, is_start = np.tile(np.arange(_COARSE), (len(q), 1)), np.ones(q.shape, bool)
+    loss = loss_at(starts[:, :-1])
     while starts.shape[1] > BINS:
-        loss = np.diff(d) ** 2 / (1 / weight[:, :-1] + 1 / weight[:, 1:])
-        at = loss.argmin(axis=1)
-        left, right = (rows, at), (rows, at + 1)
-        weight[left] += weight[right]
-        d[left] += (d[right] - d[left]) * weight[right] / weight[left]
-        is_start[rows, starts[right]] = False
-        is_kept = np.arange(starts.shape[1]) != at[:, None] + 1
-        weight, d, starts = (one[is_kept].reshape(len(q), -1) for one in (weight, d, starts))
+        at = loss.argmin(axis=1, keepdims=True)
+        masses[:, rows, at] += masses[:, rows, at + 1]
+        is_start[rows, starts[rows, at + 1]] = False
+        is_kept = np.arange(starts.shape[1]) != at + 1
+        masses = masses[:, is_kept].reshape(2, len(q), -1)
+        starts, loss = (x.reshape(len(q), -1) for x in (starts[is_kept], loss[is_kept[:, 1:]]))
+        beside = (at + np.array([-1, 0])).clip(0, loss.shape[1] - 1)
+        loss[rows, beside] = loss_at(beside)
     return np.asarray(is_start.cumsum(axis=1) - 1)
+
+
+def _moments(masses: Floats) -> Floats:
+    """Return each outcome's part of the KL, and of k1's and k3's variance."""
+    q, p = masses
+    d = np.nan_to_num(np.log(p / q)).clip(-_REACH, _REACH)
+    k3 = np.expm1(d) - d
+    return np.array([q * k3, q * d**2, q * k3**2])
