@@ -220,6 +220,8 @@ def test_an_engine_s_replies_join_a_trainer_s_arrays():
     assert akl.audit(found).lower_bound is None
     scores = saved("scores.jsonl", replies("prompt_logprobs", q, tokens))
     assert_allclose(akl.read_rollouts("p.npz", reference_file=scores).ref_logprob, found.logprob)
+    np.savez("stale.npz", **arrays, sampler_logprob=found.logprob)
+    assert "not-drawn" in codes(akl.audit(akl.read_rollouts("stale.npz", reference_file=scores)))
 
 
 @pytest.mark.parametrize("scorer", [*SCORERS, "OpenAI's chat"])

@@ -70,7 +70,7 @@ def paired(fields: Fields, mine: list[Reply], theirs: list[Reply]) -> Table:
 
 
 def _match(q: Reply, p: Reply) -> _Match:
-    doubt = q.sampler and f"the replies name {q.sampler}, which their log-probs leave out"
+    doubt = q.sampler and f"the file names {q.sampler}, which its log-probs leave out"
     if q.prompt_text and p.prompt_text and q.prompt_text != p.prompt_text:
         raise ValueError(f"the prompt of {q.place} differs from the reference's: {_SAME}")
     if (at := _find(q, p.prompt)) is not None:

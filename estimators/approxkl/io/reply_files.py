@@ -125,10 +125,11 @@ def as_replies(table: Table) -> list[Reply]:
     labels = table["group"].labels().tolist() if "group" in table else [""] * lengths.size
     for role in table.keys() & {"sampler", "exact"}:
         table.fields.note_unused(table.name(role), "the other side is a server's replies")
+    sampler = "a sampler" if "sampler" in table else ""  # whose draws would need weights
     replies = []
     for row, (end, length) in enumerate(zip(lengths.cumsum(), lengths, strict=True)):
         own = tokens[end - length : end]
         scored = [at for at, token in enumerate(own) if not math.isnan(token.logprob)]
         own = own[scored[0] : scored[-1] + 1] if scored else []
-        replies.append(Reply(f"row {row}", [], own, label=str(labels[row])))
+        replies.append(Reply(f"row {row}", [], own, "", sampler, str(labels[row])))
     return replies
