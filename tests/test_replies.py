@@ -445,3 +445,21 @@ def test_a_scorer_that_lists_only_the_drawn_token_gives_no_head():
     rows = zip(p, tokens.tolist(), strict=True)
     theirs = [{"logprobs": {"content": chat_tokens(*row, lambda _, x: [x])}} for row in rows]
     assert not read(replies("llama.cpp", q, tokens), theirs).in_head.any()
+
+
+def test_a_list_of_the_drawn_token_alone_does_not_enter_the_estimate():
+    q, p, tokens = world(rows=3, length=2, sampler=SAMPLERS["top-p 0.8"])
+    rows = zip(q, tokens.tolist(), strict=True)
+    mine = [{"logprobs": {"content": chat_tokens(*row, lambda _, x: [x])}} for row in rows]
+    found = read(mine, replies("prompt_logprobs", p, tokens))
+    audit = akl.audit(found)
+    plain = akl.estimate(found.logprob, found.ref_logprob, groups=found.groups)
+    assert audit.lower_bound and audit.recommended.interval == plain.interval
+    assert akl.compare(found, found).basis == "tokens"
+
+
+def test_a_fixed_text_is_still_one_after_it_is_saved(cli):
+    q, p, tokens = world(rows=2, length=3)
+    read(replies("echo", q, tokens), replies("echo", p, tokens)).save("a.npz")
+    assert "not-drawn" in codes(akl.audit(akl.read_rollouts("a.npz")))
+    assert cli("audit", "a.npz", "--max-kl", 100)[0] == 3

@@ -133,7 +133,11 @@ def _basis(both: list[Rollouts], found: list[Examined]) -> Basis:
     if all(one.exact_kl is not None for one in both):
         return "exact"
     have_heads = (
-        (audit.lower_bound or (one.outcomes and one.tokens is not None)) and not sums.is_weighted
+        not sums.is_weighted
+        and (
+            (audit.lower_bound and one.has_usable_heads)
+            or (one.outcomes and one.tokens is not None)
+        )
         for one, (audit, sums, _) in zip(both, found, strict=True)
     )
     return "heads" if all(have_heads) else "tokens"

@@ -131,7 +131,7 @@ def _examine(
     counted, bound = clean, None
     if heads and heads.is_shared().any():
         bound = _bound(heads, summed(scored)[1].clusters, sums)
-    if bound and sampler.logprob is None:
+    if bound and sampler.logprob is None and rollouts.has_usable_heads:
         best = _narrowed(sums, rollouts.heads(clean), bound, on_policy)
     elif clean is not scored:
         counted, (batch, sums) = scored, summed(scored, sampler.logprob)

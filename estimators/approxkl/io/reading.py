@@ -366,6 +366,7 @@ def _origin(table: Table) -> Origin:
     used = {role: name for role, name in fields.used.items() if role not in unlisted}
     if masks := [table.name(role) for role in MASKS if role in table]:
         used["mask"] = " × ".join(masks)
+    saved_doubt = "the file was saved with that finding" if "not_drawn" in fields.found else ""
     return Origin(
         path=writable(fields.path),
         found=tuple(fields.found),
@@ -377,5 +378,5 @@ def _origin(table: Table) -> Origin:
         stored_as={role: column.stored_as for role, column in table.items()},
         states={role: table[role].padded() for role in STATES if role in table},
         has_reference=fields.has_reference,
-        not_drawn=fields.not_drawn,
+        not_drawn=fields.not_drawn or saved_doubt,
     )

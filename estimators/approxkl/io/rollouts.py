@@ -173,6 +173,11 @@ class Rollouts:
             f"<Rollouts of shape {self.logprob.shape}, in which {self.mask.sum():,} tokens count>"
         )
 
+    @property
+    def has_usable_heads(self) -> bool:
+        """A list of one may be the drawn token itself: it gives a bound, but biases an estimate."""
+        return self.head_logprob is not None and self.head_logprob.shape[-1] > 1
+
     def heads(self, counted: Floats) -> Heads | None:
         if self.head_logprob is None:
             return None
@@ -185,6 +190,8 @@ class Rollouts:
         require_new_npz(Path(path))
         arrays = {name: getattr(self, name) for name in (*ARRAYS.values(), *HEAD_FIELDS, "prompts")}
         arrays |= {"group": self.groups, "on_policy": self.on_policy}
+        if self.origin.not_drawn:  # which the arrays alone may not show
+            arrays["not_drawn"] = self.origin.not_drawn
         arrays |= zip(OUTCOME_FIELDS, self.outcomes or (), strict=False)
         save({name: _storable(one) for name, one in arrays.items() if one is not None}, Path(path))
 
