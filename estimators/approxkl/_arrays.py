@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 Array: TypeAlias = Any  # a NumPy, torch or jax array, or anything that NumPy can read as one
 Floats: TypeAlias = NDArray[Any]
 
+UNKNOWN = -9999.0  # the sentinel that we write, as OpenAI and vLLM do
 HIGHEST_SENTINEL = -100  # the label that a loss ignores
 
 # `make_fx` and selective checkpointing record each operation, so they need pure ones.

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 from approxkl._arrays import (
+    UNKNOWN,
     Array,
     as_arrays,
     cast,
@@ -24,7 +25,6 @@ from approxkl._kernels.accurate import k3_series
 Slopes: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]
 
 _MOST_MASS = 1.02  # of a head: more than any rounding of log-probs could give
-_UNKNOWN = -9999.0  # a sentinel. A token that has it on both sides adds nothing to any sum
 _ROUNDING = {"bfloat16": 2.0**-8, "float16": 2.0**-11}  # relative, of a stored log-prob
 
 
@@ -54,14 +54,14 @@ def sums_of(logprob: Array, ref_logprob: Array, counted: Array, may_be_unknown: 
 def _cleaned(
     logprob: Array, ref_logprob: Array, counted: Array, may_be_unknown: bool
 ) -> tuple[Array, Array]:
-    """Return both sides with `_UNKNOWN` for each token that is to be left out."""
+    """Return both sides with `UNKNOWN` for each token to leave out, which then adds to no sum."""
     xp = namespace(logprob)
     if counted is not None:
-        logprob, ref_logprob = (xp.where(counted, one, _UNKNOWN) for one in (logprob, ref_logprob))
+        logprob, ref_logprob = (xp.where(counted, one, UNKNOWN) for one in (logprob, ref_logprob))
     if may_be_unknown:
         is_unknown = is_sentinel(logprob) | is_sentinel(ref_logprob)
         is_unknown = is_unknown & (xp.maximum(logprob, ref_logprob) < 0.1)  # or it is to be refused
-        return xp.where(is_unknown, _UNKNOWN, logprob), xp.where(is_unknown, _UNKNOWN, ref_logprob)
+        return xp.where(is_unknown, UNKNOWN, logprob), xp.where(is_unknown, UNKNOWN, ref_logprob)
     # −inf says that the KL is infinite, but any other stand-in would pass for a large KL.
     is_unknown = is_sentinel(ref_logprob) & (ref_logprob > -math.inf) & ~is_sentinel(logprob)
     if is_at_hand(is_unknown) and is_unknown.any():
@@ -156,7 +156,7 @@ def joined(
         is_listed = (ids >= 0) & ~is_sentinel(side) & (True if counted is None else counted)
         is_listed = xp.broadcast_to(is_listed, (*rows, side.shape[-1]))
         keys.append(xp.where(is_listed, 2 * ids + is_p, -1))
-        values.append(xp.where(is_listed, side, _UNKNOWN))
+        values.append(xp.where(is_listed, side, UNKNOWN))
     # A token that only one side lists is about to be dropped, so each list is checked whole.
     masses = [xp.exp(detach(side)).sum(-1) for side in values]
 
@@ -174,5 +174,5 @@ def joined(
         )
     check = _refusing(cast(xp.where(is_repeated, math.nan, 0.0), value.dtype), *masses)
     is_shared = (second == first + 1) & (first % 2 == 0)
-    logprob = xp.where(is_shared, value[..., :-1], _UNKNOWN) + check[..., None]
-    return logprob, xp.where(is_shared, value[..., 1:], _UNKNOWN)
+    logprob = xp.where(is_shared, value[..., :-1], UNKNOWN) + check[..., None]
+    return logprob, xp.where(is_shared, value[..., 1:], UNKNOWN)

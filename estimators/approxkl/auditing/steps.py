@@ -19,10 +19,11 @@ import numpy as np
 
 from approxkl._core.text import listed, writable
 from approxkl.auditing.result import Audit, Run
+from approxkl.io.assembling import assemble
 from approxkl.io.columns import Table, joined
 from approxkl.io.fields import Fields, NoRollouts
 from approxkl.io.formats import FORMATS, format_of
-from approxkl.io.reading import Choices, assemble, read_tables
+from approxkl.io.reading import Choices, read_tables
 from approxkl.io.rollouts import Rollouts
 
 _STEP = re.compile(r"(?:step|(?<![a-z])iter(?:ation)?|checkpoint)[-_= ]?(\d+)", re.IGNORECASE)

@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from approxkl._arrays import Floats
+from approxkl._arrays import UNKNOWN, Floats
 from approxkl._core.text import plural
 from approxkl.io.columns import Column, Table, check_bytes
 from approxkl.io.fields import Fields, NoRollouts
-from approxkl.io.replies import UNKNOWN, Reply, Token
+from approxkl.io.replies import Reply, Token
 
 _SAME = "both sides must score the same tokens, in the same order"
 _LONG, _CLOSING = 8, 3  # tokens: that match by no chance, and that a template may put after a reply

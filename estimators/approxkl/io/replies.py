@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-UNKNOWN = -9999.0  # the sentinel of OpenAI and vLLM. llama.cpp's −3.4e38 is read as it too
+from approxkl._arrays import UNKNOWN
 
 
 class Paths(NamedTuple):
@@ -213,6 +213,7 @@ def _token(entry: Any, number: Any = None, text: Any = None) -> Token:
     # Each server has its own way to spell a part of a character, and some leave special tokens out.
     if not text or "\ufffd" in text or text.startswith(("bytes:\\x", "\\x")):
         text = None
+    # llama.cpp's sentinel, −3.4e38, becomes the others'.
     logprob = math.nan if logprob is None else max(float(logprob), UNKNOWN)
     return Token(logprob, None if number is None else int(number), text)
 
