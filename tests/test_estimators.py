@@ -64,6 +64,18 @@ def test_the_kernel_for_each_kind_of_cpu_keeps_its_digits(monkeypatch, fast_expm
     assert_allclose(akl.k3(0 * d, d), true_k3(dtype), rtol=PROMISED[dtype], atol=0)
 
 
+def test_the_table_is_accurate_halfway_between_its_entries_and_past_its_ends(monkeypatch):
+    monkeypatch.setattr(for_numpy, "HAS_FAST_EXPM1", False)
+    halves = np.r_[1:200, 200:16_300:99, 16_370:16_400] / 512
+    sizes = np.concatenate([halves, np.nextafter(halves, 0), np.nextafter(halves, INF)])
+    d = np.concatenate([sizes, -sizes])
+    with mpmath.workdps(50):
+        exact = [float(mpmath.expm1(one) - one) for one in d.tolist()]
+    assert_allclose(akl.k3(0.0, d), exact, rtol=PROMISED[np.float64])
+    edges = np.array([0, INF, -INF, NAN, 1e300, -1e300, 2.0**44, -(2.0**44)])
+    assert_array_equal(akl.k3(0.0, edges), [0, INF, INF, NAN, INF, 1e300, INF, 2**44 - 1])
+
+
 def test_every_float32_around_the_switches_is_accurate(monkeypatch):
     first, last = np.array([0.125, 2], np.float32).view(np.int32)
     for start in range(first, last, 2**15):  # in pieces that fit the cache

@@ -30,7 +30,7 @@ from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils._pytree import tree_leaves  # noqa: E402
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts  # noqa: E402
 
-from approxkl._kernels import for_torch  # noqa: E402
+from approxkl._kernels import torch_logits  # noqa: E402
 
 INF, NAN = math.inf, math.nan
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -76,9 +76,9 @@ class Operations(TorchDispatchMode):
 @pytest.fixture(params=["host", "device"])
 def small_blocks(request, monkeypatch):
     """Cut even small logits into blocks, and take a GPU's branches on any machine."""
-    monkeypatch.setattr(for_torch, "_DEVICE_BLOCK", 200)
+    monkeypatch.setattr(torch_logits, "_DEVICE_BLOCK", 200)
     if request.param == "device":
-        monkeypatch.setattr(for_torch, "_is_on_host", lambda _: False)
+        monkeypatch.setattr(torch_logits, "_is_on_host", lambda _: False)
 
 
 @pytest.fixture
@@ -187,7 +187,7 @@ def test_numpy_logits():
     "views",
     [
         lambda a, b: (a[0, 0], b[0, 0]),
-        lambda a, b: (a[0, 0], a[0, 0] + 1e-8 * b[0, 0]),  # one row, for the careful formula
+        lambda a, b: (a[0, 0], a[0, 0] + 1e-8 * b[0, 0]),  # one row, with a tiny KL
         lambda a, b: (a[:0], b[:0]),
         lambda a, b: (a[:, :0], b[:, :0]),
         lambda a, b: (a[:, :-1], b[:, 1:]),
@@ -361,7 +361,7 @@ def test_a_ban_by_the_least_float_under_loss_scaling(autograd):
     assert_allclose(found, softmax([1, 2.5, -1e9]) - softmax([1, 2.5, 0]), rtol=1e-5)
 
 
-def test_a_careful_row_s_backward_pass_in_inference_mode():
+def test_a_banned_token_s_backward_pass_in_inference_mode():
     logits, ref = tensor([[1, 2, -INF]]).requires_grad_(), tensor([[1, 2.5, 0]])
     kl = akl.kl_from_logits(logits, ref).sum()
     with torch.inference_mode():
@@ -417,9 +417,9 @@ def test_nothing_as_large_as_the_logits_is_made_but_their_gradient(small_blocks)
 
 
 def test_a_device_is_read_once(monkeypatch):
-    reads, to_host = [], for_torch._to_host
-    monkeypatch.setattr(for_torch, "_is_on_host", lambda _: False)
-    monkeypatch.setattr(for_torch, "_to_host", lambda x: reads.append(x) or to_host(x))
+    reads, to_host = [], torch_logits._to_host
+    monkeypatch.setattr(torch_logits, "_is_on_host", lambda _: False)
+    monkeypatch.setattr(torch_logits, "_to_host", lambda x: reads.append(x) or to_host(x))
     logits, ref, mask = map(tensor, rows_of_every_kind())
     with Operations() as operations:
         with_gradients(lambda a, b: akl.kl_from_logits(a, b, mask=mask), logits, ref)
@@ -428,7 +428,7 @@ def test_a_device_is_read_once(monkeypatch):
 
 
 def test_blocks_of_masked_rows_are_not_worked(monkeypatch):
-    monkeypatch.setattr(for_torch, "_DEVICE_BLOCK", 400)
+    monkeypatch.setattr(torch_logits, "_DEVICE_BLOCK", 400)
     logits, ref = (normal(32, 100, seed=seed).cpu() for seed in (0, 1))
     mask = torch.arange(32) // 8 % 2
     with Operations() as operations:

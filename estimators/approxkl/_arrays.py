@@ -116,7 +116,6 @@ def is_plain_torch(*arrays: Array) -> bool:
         return False
     return not torch._C._are_functorch_transforms_active() and all(
         type(array) in (torch.Tensor, torch.nn.Parameter)
-        and not array.is_meta
         and not torch._C._functorch.is_legacy_batchedtensor(array)  # under `is_grads_batched`
         and torch.autograd.forward_ad.unpack_dual(array).tangent is None
         for array in arrays

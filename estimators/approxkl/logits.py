@@ -11,6 +11,8 @@ adds its share of p.
 
 import math
 
+import numpy as np
+
 from approxkl._arrays import (
     Array,
     as_arrays,
@@ -22,13 +24,16 @@ from approxkl._arrays import (
     quiet,
     working_type,
 )
+from approxkl._core import checks
 from approxkl._kernels import tuned_kl
-from approxkl._kernels.accurate import k3_series, probs_and_log_ratio, row_sums
+from approxkl._kernels.accurate import k3_series, probs_and_log_ratio
 
 _UNDERFLOW = -1000  # exp of less is 0 in every type
 
 
-def kl_from_logits(logits: Array, ref_logits: Array, *, mask: Array = None) -> Array:
+def kl_from_logits(
+    logits: Array, ref_logits: Array, *, mask: Array = None, temperature: float = 1.0
+) -> Array:
     """Return the exact KL(q‖p) over the last axis, which is the vocabulary.
 
     Summed along a sampled sequence, this is the Rao-Blackwell estimate of the sequence's KL.
@@ -37,9 +42,13 @@ def kl_from_logits(logits: Array, ref_logits: Array, *, mask: Array = None) -> A
     Parameters
     ----------
     logits, ref_logits
-        Of q and p, as NumPy, torch or jax arrays. −inf bans a token.
+        Of q and p, as NumPy, torch or jax arrays. A token is banned by −inf, or by a very low
+        value such as −1e9. One that p alone bans by −inf makes the KL inf, which has no gradient.
     mask
         Booleans or 0/1, for each position. Where it is 0, the result and its gradient are 0.
+    temperature
+        A positive number, by which both sides' logits are divided. No copy of them is made. Under
+        `jax.jit` it must be static. To learn it, divide the logits yourself.
 
     Returns
     -------
@@ -51,30 +60,36 @@ def kl_from_logits(logits: Array, ref_logits: Array, *, mask: Array = None) -> A
     >>> akl.kl_from_logits([[0.0, 0.0], [2.0, 0.0]], [[0.0, 0.0], [0.0, 0.0]]).round(3)
     array([0.   , 0.328])
     """
+    if namespace(temperature) is not np:  # whose gradient would be lost
+        raise ValueError(
+            "temperature must be a number, and not a torch or jax array: under jax.jit, pass "
+            'static_argnames="temperature", and to learn it, divide the logits yourself'
+        )
+    temperature = checks.number("temperature", temperature, above=0)
     arrays = as_arrays(logits, ref_logits)
     dtype = working_type((logits, ref_logits), arrays)
     logits, ref_logits = arrays
     counted = _counted_rows(logits, ref_logits, mask)
     kl, may_have_empty_row = tuned_kl(
-        sum_of_k3, logits, ref_logits, dtype, counted, has_mask=mask is not None
+        sum_of_k3, logits, ref_logits, counted, dtype, temperature, has_mask=mask is not None
     )
     if may_have_empty_row:
         _refuse_empty_rows(logits, ref_logits, counted)
     return nan_if_stray(kl, mask)
 
 
-def sum_of_k3(logits: Array, ref_logits: Array) -> Array:
+def sum_of_k3(logits: Array, ref_logits: Array, temperature: float = 1.0) -> Array:
     """Return Σ q k3(d) over the last axis, in any library and under any transform."""
     xp = namespace(logits)
     with quiet(xp):
-        q, p, d = probs_and_log_ratio(logits, ref_logits)
+        q, p, d = probs_and_log_ratio(logits, ref_logits, temperature)
         # Where q is 0, d may be huge, and overflow in a gradient that is then multiplied by q.
-        is_live = logits - xp.amax(detach(logits), -1)[..., None] > _UNDERFLOW
+        is_live = logits - xp.amax(detach(logits), -1)[..., None] > _UNDERFLOW * temperature
         finite_d = xp.where(is_live, xp.where(d > -math.inf, d, 0.0), 0.0)
         terms = xp.where(xp.abs(d) < 1, q * k3_series(d), p - q - q * finite_d)
         # Where p alone bans a token the KL is infinite, even if q's share of it underflows.
         is_banned = ref_logits - logits == -math.inf
-        kl = row_sums(terms + xp.where(is_banned, math.inf, xp.zeros_like(terms)))
+        kl = (terms + xp.where(is_banned, math.inf, xp.zeros_like(terms))).sum(-1)
         return xp.where(kl == math.inf, math.inf, kl)  # which has no gradient
 
 

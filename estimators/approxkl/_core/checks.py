@@ -23,7 +23,7 @@ WEIGHTS: tuple[Weight, ...] = get_args(Weight)
 
 def number(name: str, value: Any, *, above: float = -math.inf, below: float = math.inf) -> float:
     """Return a finite number that lies strictly between the bounds."""
-    if getattr(value, "shape", None) == ():
+    if not _is_number(value) and getattr(value, "shape", None) == ():
         value = value.item()
     if _is_number(value) and above < float(value) < below:
         return float(value)

@@ -2,7 +2,8 @@
 
 A *kernel* computes what a formula does, in a way that suits one library. NumPy and eager torch run
 one operation at a time, so their kernels work in place, on blocks that fit the cache. A compiler
-does that itself, so jax and `torch.compile` run the formulas as they are written.
+does that itself, so jax and `torch.compile` run the formulas as they are written, but for the KL
+from logits, which they get in the form of `centred`.
 `tests/test_tuned.py` holds each kernel to its formula.
 """
 
@@ -46,35 +47,51 @@ def tuned_k3(formula: Formula) -> Formula:
 
 
 def tuned_kl(
-    formula: Callable[[Array, Array], Array],
+    formula: Callable[[Array, Array, float], Array],
     logits: Array,
     ref_logits: Array,
-    dtype: Any,
     counted: Array,
+    dtype: Any,
+    temperature: float,
     has_mask: bool,
 ) -> tuple[Array, bool]:
-    """Return the formula's KL in each counted row, and whether such a row may be all −inf."""
+    """Return the formula's KL in each counted row, and whether any is known to be NaN."""
     xp = namespace(logits)
-    if xp.__name__ == "jax.numpy":
+
+    def by_formula(*sides: Array) -> Array:
+        sides = tuple(cast(side, dtype) for side in sides)
+        if has_mask:
+            sides = tuple(xp.where(counted[..., None], side, 0.0) for side in sides)
+        return formula(sides[0], sides[1], temperature)
+
+    if xp is np:
+        from approxkl._kernels import numpy_logits
+
+        kl = numpy_logits.kl_of_rows(logits, ref_logits, counted, dtype, temperature)
+    elif xp.__name__ == "jax.numpy":
         from approxkl._kernels import for_jax
 
-        formula = for_jax.compiled(formula)
+        kl = for_jax.kl_of_rows(
+            logits, ref_logits, counted if has_mask else None, dtype, temperature
+        )
+    elif is_plain_torch(logits, ref_logits, counted):
+        from approxkl._kernels import torch_logits
 
-    def by_formula(logits: Array, ref_logits: Array, counted: Array | None = None) -> Array:
-        sides = [cast(logits, dtype), cast(ref_logits, dtype)]
-        if counted is not None:
-            sides = [xp.where(counted[..., None], side, 0.0) for side in sides]
-        return formula(*sides)
+        return torch_logits.kl_of_rows(logits, ref_logits, counted, dtype, temperature, by_formula)
+    elif _is_plainly_compiled(xp):
+        from approxkl._kernels import torch_compiled
 
-    if is_plain_torch(logits, ref_logits, counted):
-        from approxkl._kernels import for_torch
-
-        return for_torch.kl_of_rows(logits, ref_logits, counted, dtype, by_formula)
-    if xp is np:
-        kl = for_numpy.kl_of_rows(logits, ref_logits, counted, dtype, formula)
+        kl = torch_compiled.kl_of_rows(logits, ref_logits, counted, dtype, temperature)
     else:
-        kl = by_formula(logits, ref_logits, counted if has_mask else None)
+        kl = by_formula(logits, ref_logits)
     return kl, not is_traced(kl) and bool(xp.isnan(kl).any())
+
+
+def _is_plainly_compiled(torch: Any) -> bool:
+    """Tell whether `torch.compile` is tracing, and no transform needs more than `backward`."""
+    is_compiled = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+    is_dual = torch.autograd.forward_ad._current_level >= 0
+    return bool(is_compiled and not is_dual and not torch._C._are_functorch_transforms_active())
 
 
 def tuned_head_sums(logprob: Array, ref_logprob: Array, counted: Array, has_squares: bool) -> Any:

@@ -1,11 +1,8 @@
 """Steps of the formulas that would lose digits if they were written plainly, for any library."""
 
 import math
-import sys
 
 from approxkl._arrays import Array, detach, namespace
-
-_RUN = 128  # terms that float32 may add one by one without losing a digit that matters
 
 
 def k3_series(log_ratio: Array) -> Array:
@@ -19,23 +16,25 @@ def k3_series(log_ratio: Array) -> Array:
     return series * d * d
 
 
-def probs_and_log_ratio(logits: Array, ref_logits: Array) -> tuple[Array, Array, Array]:
+def probs_and_log_ratio(
+    logits: Array, ref_logits: Array, temperature: float
+) -> tuple[Array, Array, Array]:
     """Return q, p and log p − log q, for each token of the vocabulary."""
-    q, top, log_total = _softmax(logits)
-    p, ref_top, ref_log_total = _softmax(ref_logits)
+    q, top, log_total = _softmax(logits, temperature)
+    p, ref_top, ref_log_total = _softmax(ref_logits, temperature)
     # Log-probs are rounded too coarsely for their difference, so that comes from the logits.
     gap, lost = _exact_difference(ref_logits, logits)
     shift, lost_shift = _exact_difference(ref_top, top)
-    return q, p, (gap - shift) + (lost - lost_shift) - (ref_log_total - log_total)
+    return q, p, ((gap - shift) + (lost - lost_shift)) / temperature - (ref_log_total - log_total)
 
 
-def _softmax(logits: Array) -> tuple[Array, Array, Array]:
+def _softmax(logits: Array, temperature: float) -> tuple[Array, Array, Array]:
     """Return the probabilities, the largest logit, and −log of the largest probability."""
     xp = namespace(logits)
     top = xp.amax(detach(logits), -1)[..., None]
-    log_total = xp.log(row_sums(xp.exp(logits - top)))[..., None]
-    # Dividing would save an exp, but a compiler would then store the first one's whole result.
-    return xp.exp(logits - top - log_total), top, log_total
+    weight = xp.exp((logits - top) / temperature)
+    total = weight.sum(-1)[..., None]
+    return weight / total, top, xp.log(total)
 
 
 def _exact_difference(first: Array, second: Array) -> tuple[Array, Array]:
@@ -43,15 +42,3 @@ def _exact_difference(first: Array, second: Array) -> tuple[Array, Array]:
     difference = first - second
     recovered = difference - first
     return difference, detach((first - (difference - recovered)) - (second + recovered))
-
-
-def row_sums(values: Array) -> Array:
-    """Sum over the last axis. On a CPU, XLA fuses the work before a product, but not a sum."""
-    xp, length = namespace(values), values.shape[-1]
-    is_xla_on_cpu = xp.__name__ == "jax.numpy" and sys.modules["jax"].default_backend() == "cpu"
-    if not is_xla_on_cpu or not isinstance(length, int):  # under `jax.export` it is a symbol
-        return values.sum(-1)
-    whole = length - length % _RUN
-    runs = values[..., :whole].reshape(*values.shape[:-1], whole // _RUN, _RUN)
-    sums = xp.matmul(runs, xp.ones(_RUN, values.dtype), precision="highest")
-    return sums.sum(-1) + values[..., whole:].sum(-1)

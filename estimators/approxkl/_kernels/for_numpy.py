@@ -1,14 +1,8 @@
-"""k3 and `kl_from_logits` tuned for NumPy: a block at a time, in the cache, on every core.
+"""k3 tuned for NumPy: a block at a time, in the cache, on every core.
 
-k3 is a series near 0 and a closed form elsewhere, and few values pay for both. A result depends on
-its own input alone, never on the block or the thread that it fell into.
-
-For logits, let e be ref_logits − logits, less its mean under q, which is the offset. Then
-log p − log q = e − KL, and since p sums to 1,
-
-    KL = log(1 + Σ q k3(e)).
-
-Any row that this cannot vouch for goes to the careful formula in `logits`.
+k3 is a series near 0 and a closed form elsewhere, and few values pay for both. Where the closed
+form is slow, k3 comes from a table. A result depends on its own input alone, never on the block or
+the thread that it fell into.
 """
 
 import functools
@@ -24,31 +18,24 @@ from approxkl._arrays import Array, Floats, check_broadcast, check_clip, checked
 from approxkl._core.threads import in_slices
 
 Block: TypeAlias = tuple[int | slice | EllipsisType, ...]
+Writer: TypeAlias = Callable[[Floats, Floats], Floats]  # of `out` and the log-ratios
 
 _K3_BLOCK_BYTES = 1 << 20
-_LOGITS_IN_BLOCK = 1 << 16
-_LOGITS_IN_FLIGHT = 1 << 21  # over all threads, which bounds the extra memory
 
-# NumPy vectorises expm1 only with AVX-512. Elsewhere exp is up to eight times as fast, but it
-# cancels further from 0, so the series must reach further.
+# NumPy vectorises expm1 only with AVX-512. Elsewhere float64 takes a table. float32 has a
+# fast exp, but that cancels further from 0, so its series must reach further.
 HAS_FAST_EXPM1 = any(
     not loop["current"].startswith("baseline")
     for loop in opt_func_info("^expm1$", "float32").get("expm1", {}).values()
 )
 
-# By item size and that flag: the |d| below which the closed form would lose more than we promise,
-# and the degree of the polynomial for k3/d² that is needed there.
-SERIES = {
-    (4, True): (1 / 4, 4),
-    (8, True): (1 / 64, 5),
-    (4, False): (1, 6),
-    (8, False): (1 / 8, 7),
-}
+# By item size: the |d| below which the closed form would lose more than we promise, and the degree
+# of the polynomial for k3/d² that is needed there.
+SERIES, _SERIES_BESIDE_EXP = {4: (1 / 4, 4), 8: (1 / 64, 5)}, (1, 6)
 
-# Rounding in e and in expm1(e) − e is about eps × (|offset| + |e|) for each token, which must be
-# small beside |e| ≈ √(2 KL). So a row's KL must pass a floor, by item size, that grows as offset².
-LEAST_KL, OFFSET_COST = {4: 1e-8, 8: 1e-12}, 25
-LARGEST_E = 50  # beyond it, a weight that underflowed could matter
+_STEP, _REACH, _DEGREE = 1 / 256, 32, 3  # of the table, and of the polynomial within half a step
+# Adding this rounds a number to a step, and leaves the count of steps in the sum's last bits.
+_ROUNDER = np.float64(1.5 * 2**52 * _STEP)
 
 
 def blocks_of(shape: tuple[int, ...], most: int) -> list[Block]:
@@ -99,52 +86,94 @@ def _k3_by_blocks(like: Floats, log_ratio_in: Callable[[Block, Floats], Floats])
 
     def fill(start: int, stop: int) -> None:
         scratch = np.empty(result[blocks[0]].size, like.dtype)
+        k3_into = k3_writer(scratch.size, like.dtype)
         with np.errstate(all="ignore"):
             for block in blocks[start:stop]:
                 out = result[block]
                 log_ratio = log_ratio_in(block, scratch[: out.size].reshape(out.shape))
-                _k3_into(out.ravel(), log_ratio.ravel())
+                k3_into(out.ravel(), log_ratio.ravel())
 
     in_slices(fill, len(blocks), like.size // len(blocks))
     return result[()]
 
 
-def _k3_into(out: Floats, log_ratio: Floats) -> None:
-    """Write k3 of one flat block into `out`. The caller silences NumPy's warnings."""
-    bound = SERIES[log_ratio.itemsize, HAS_FAST_EXPM1][0]
+def k3_writer(most: int, dtype: Any) -> Writer:
+    """Return what writes k3 of a flat block into `out`. The caller silences NumPy's warnings."""
+    if HAS_FAST_EXPM1 or np.dtype(dtype).itemsize == 4:
+        return _by_two_forms
+    # New arrays for each block would cost more in page faults than all the arithmetic.
+    return functools.partial(_by_table, np.empty((3, most)))
+
+
+def _by_two_forms(out: Floats, log_ratio: Floats) -> Floats:
+    bound, degree = _SERIES_BESIDE_EXP if _takes_exp(out) else SERIES[out.itemsize]
+    series = functools.partial(_series_into, bound=bound, degree=degree)
     size = np.abs(log_ratio, out=out)
     largest = size.max()
     if largest < bound:
-        _series_into(out, log_ratio)
-        return
+        return series(out, log_ratio)
     # The formula that most values need runs on the whole block, and the other patches the rest.
     is_near = size < bound
     if 2 * np.count_nonzero(is_near) > is_near.size:
-        most, rest, patch = _series_into, _closed_form_into, (~is_near).nonzero()[0]
+        _patch(series(out, log_ratio), log_ratio, ~is_near, closed_form_into)
     else:
-        most, rest, patch = _closed_form_into, _series_into, is_near.nonzero()[0]
-    most(out, log_ratio)
-    if patch.size:
-        others = log_ratio.take(patch, mode="wrap")  # "wrap" skips the bounds check
-        out[patch] = rest(np.empty_like(others), others)
+        _patch(closed_form_into(out, log_ratio), log_ratio, is_near, series)
     if not largest < math.inf:
         out[log_ratio == math.inf] = math.inf  # inf − inf gave NaN
+    return out
 
 
-def _closed_form_into(out: Floats, log_ratio: Floats) -> Floats:
-    if HAS_FAST_EXPM1:
-        np.expm1(log_ratio, out=out)
-    else:
+def _by_table(room: Floats, out: Floats, log_ratio: Floats) -> Floats:
+    """Split d into the table's nearest entry a and the rest, t. Then
+
+    k3(a + t) = k3(t) + a expm1(t) + k3(a) exp(t),   where expm1(t) = t + k3(t).
+    """
+    table, (entry, rest, index) = _table(), room[:, : out.size]
+    np.add(log_ratio, _ROUNDER, out=entry)
+    first = _ROUNDER.view(np.int64) - len(table) // 2
+    index = np.subtract(entry.view(np.int64), first, out=index.view(np.int64))
+    entry -= _ROUNDER
+    _series_into(out, np.subtract(log_ratio, entry, out=rest), _STEP / 2, _DEGREE)
+    rest += out
+    out += np.multiply(entry, rest, out=entry)
+    rest += 1
+    out += np.multiply(table.take(index, mode="clip", out=entry), rest, out=entry)
+    if not (log_ratio.min() >= -_REACH and log_ratio.max() <= _REACH):
+        _patch(out, log_ratio, ~(np.abs(log_ratio) <= _REACH), _by_two_forms)
+    return out
+
+
+@functools.cache
+def _table() -> Floats:
+    entries = np.arange(-_REACH, _REACH + _STEP, _STEP)
+    return _by_two_forms(np.empty_like(entries), entries)
+
+
+def _patch(out: Floats, log_ratio: Floats, is_chosen: Floats, into: Writer) -> None:
+    (places,) = is_chosen.nonzero()
+    if places.size:
+        chosen = log_ratio.take(places, mode="wrap")  # "wrap" skips the bounds check
+        out[places] = into(np.empty_like(chosen), chosen)
+
+
+def closed_form_into(out: Floats, log_ratio: Floats) -> Floats:
+    if _takes_exp(out):
         np.exp(log_ratio, out=out)
         out -= 1
+    else:
+        np.expm1(log_ratio, out=out)
     out -= log_ratio
     return out
 
 
-def _series_into(out: Floats, log_ratio: Floats) -> Floats:
-    coefficients = series_coefficients(*SERIES[log_ratio.itemsize, HAS_FAST_EXPM1])
-    np.multiply(log_ratio, coefficients[0], out=out)
-    for coefficient in coefficients[1:]:
+def _takes_exp(values: Floats) -> bool:
+    return values.itemsize == 4 and not HAS_FAST_EXPM1
+
+
+def _series_into(out: Floats, log_ratio: Floats, bound: float, degree: int) -> Floats:
+    highest, *others = series_coefficients(bound, degree)
+    np.multiply(log_ratio, highest, out=out)
+    for coefficient in others:
         out += coefficient
         out *= log_ratio
     out *= log_ratio
@@ -162,75 +191,3 @@ def series_coefficients(bound: float, degree: int) -> list[float]:
     chebyshev /= float(bound) ** np.arange(degree + 2)
     folded = taylor - taylor[-1] * chebyshev / chebyshev[-1]
     return list(folded[-2::-1].tolist())
-
-
-def kl_of_rows(
-    logits: Floats,
-    ref_logits: Floats,
-    counted: Floats,
-    dtype: Any,
-    careful: Callable[[Floats, Floats], Floats],
-) -> Array:
-    """Return the KL of each counted row, and 0 for the others."""
-    vocabulary = logits.shape[-1]
-    shape = (1, *counted.shape)  # the extra axis lets a single row be indexed like any other
-    sides = [np.broadcast_to(side, (*shape, vocabulary)) for side in (logits, ref_logits)]
-    rows = np.flatnonzero(counted)
-    result = np.zeros(counted.size, dtype)
-    step = max(1, _LOGITS_IN_BLOCK // vocabulary)
-
-    def fill(start: int, stop: int) -> None:
-        scratch = np.empty((3, min(step, stop - start), vocabulary), dtype)
-        with np.errstate(all="ignore"):
-            for first in range(start, stop, step):
-                chosen = rows[first : min(first + step, stop)]
-                # One row is indexed by integers, which gives a view instead of a copy.
-                index = np.unravel_index(chosen if step > 1 else chosen[0], shape)
-                q, p = (
-                    side[index].reshape(-1, vocabulary).astype(dtype, copy=False) for side in sides
-                )
-                kl, is_sharp = _fast_kl(q, p, *scratch[:, : chosen.size])
-                if not is_sharp.all():
-                    kl[~is_sharp] = careful(q[~is_sharp].astype(float), p[~is_sharp].astype(float))
-                result[chosen] = kl
-
-    most_threads = max(2, _LOGITS_IN_FLIGHT // (4 * step * vocabulary))
-    in_slices(fill, rows.size, vocabulary, most_threads)
-    return result.reshape(counted.shape)[()]
-
-
-def _fast_kl(
-    q: Floats, p: Floats, weight: Floats, gap: Floats, excess: Floats
-) -> tuple[Floats, Floats]:
-    """Return each row's KL, and whether it kept its digits. The last three are room to work in."""
-    np.subtract(q, q.max(axis=1, keepdims=True), out=weight)
-    np.exp(weight, out=weight)
-    total = _row_sums(weight)
-    np.subtract(p, q, out=gap)
-    offset = _row_sums(gap, weight) / total
-    if np.isnan(offset).any():  # tokens that both sides ban have no weight: drop them
-        gap[np.isneginf(q) & np.isneginf(p)] = 0
-        offset = _row_sums(gap, weight) / total
-    gap -= offset.astype(gap.dtype)[:, None]
-    if HAS_FAST_EXPM1:
-        np.expm1(gap, out=excess)
-        excess -= gap
-    else:
-        _k3_into(excess.ravel(), gap.ravel())
-    spread = _row_sums(excess, weight) / total
-    kl = np.log1p(spread)
-    floor = LEAST_KL[gap.itemsize] * np.maximum(1, OFFSET_COST * offset**2)
-    return kl, (kl > floor) & (gap.max(axis=1) < LARGEST_E)
-
-
-def _row_sums(values: Floats, weights: Floats | None = None) -> Floats:
-    """Sum each row, in runs short enough that float32 keeps its digits and BLAS uses one thread."""
-    rows, length = values.shape
-    whole = length - length % 512
-    runs, rest = values[:, :whole].reshape(rows, -1, 512), values[:, whole:]
-    if weights is None:
-        run_sums, rest_sums = np.einsum("ijk->ij", runs), rest.sum(axis=1)
-    else:
-        run_sums = np.vecdot(runs, weights[:, :whole].reshape(runs.shape))
-        rest_sums = np.vecdot(rest, weights[:, whole:])
-    return np.asarray(run_sums.sum(axis=1, dtype=float) + rest_sums)
