@@ -20,6 +20,8 @@ lint: $(VENV)/has-lint
 
 bench: $(VENV)/has-formats+lm+jax
 	$(BIN)/python benchmarks/speed.py
+	NPY_DISABLE_CPU_FEATURES="X86_V4 AVX512_ICL AVX512_SPR" $(BIN)/python benchmarks/speed.py k3 spread
+	$(BIN)/python benchmarks/logits_cost.py
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python benchmarks/record_cost.py
 

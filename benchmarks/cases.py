@@ -1,5 +1,6 @@
 """Each case gives contenders by name: approxkl, its peers, and perhaps a floor."""
 
+import math
 import subprocess
 import sys
 from collections.abc import Callable
@@ -149,6 +150,29 @@ def logits_in_torch(dtype: str, backward: bool, compiled: bool, masked: bool = F
     return _torch_calls(functions, sides, backward)
 
 
+def _top_50(logits: Any, ban: float) -> Any:
+    return logits.masked_fill(logits < logits.topk(50).values[:, -1:], ban)
+
+
+UNUSUAL: Functions = {  # each gives the two sides and the temperature
+    "q bans by −inf": lambda q, p: (_top_50(q, -math.inf), p, 1),
+    "q bans by −1e9": lambda q, p: (_top_50(q, -1e9), p, 1),
+    "p bans by −inf": lambda q, p: (q, _top_50(p, -math.inf), 1),
+    "p bans by −1e9": lambda q, p: (q, _top_50(p, -1e9), 1),
+    "a KL of 5e-10": lambda q, p: (q, q + 1e-4 * (p - q), 1),
+    "temperature 0.7": lambda q, p: (q, p, 0.7),
+}
+
+
+def unusual_logits(change: Callable[..., Any]) -> Contenders:
+    sides = [_on_device(side).repeat(POSITIONS // len(side), 1) for side in _logits()]
+    *changed, temperature = change(*sides)
+    ours = partial(akl.kl_from_logits, temperature=temperature)
+    return _torch_calls({"approxkl": ours}, changed, backward=True) | _torch_calls(
+        {"approxkl without": akl.kl_from_logits}, sides, backward=True
+    )
+
+
 def logits_in_jax(backward: bool, vocabulary: int = VOCABULARY) -> Contenders:
     sides = [jnp.asarray(side[:, :vocabulary]) for side in _logits()]
 
@@ -280,6 +304,10 @@ CASES: dict[str, Callable[[], Contenders]] = {
             logits_in_torch, "float32", backward, compiled=False, masked=True
         )
         for name, backward in PASSES.items()
+    },
+    **{
+        f"kl_from_logits, torch, float32, with backward, {name}": partial(unusual_logits, change)
+        for name, change in UNUSUAL.items()
     },
     **{
         f"kl_from_logits, jax.jit, float32, {name}": partial(logits_in_jax, backward)

@@ -3,12 +3,10 @@
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-HERE = Path(__file__).parent
 SHIFT = "akl.Normal(0, 1), akl.Normal(1, 1)"
 WIDE = "*(akl.MultivariateNormal(np.full(1000, m), np.eye(1000)) for m in (0, 0.01))"
 VOCABULARY = "*(akl.Categorical(logits=np.sin(np.arange(250_000) * s)) for s in (1, 2))"
@@ -45,30 +43,6 @@ peak = re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_tex
 print(f"{{seconds:.2f}} s | {{int(peak) * 1.024e-3:.0f}} MB")
 """
 
-# What a call adds to the peak of a process that already holds the logits, less their gradient.
-LOGITS_SCRIPT = """
-import pathlib, re, torch
-import approxkl as akl
-from peers import usual_in_torch
-def megabytes(name):
-    status = pathlib.Path("/proc/self/status").read_text()
-    return int(re.search(name + r":\\s*(\\d+)", status)[1]) * 1.024e-3
-function, (library, dtype, backward) = {}, {}
-torch.manual_seed(0)
-logits, ref = (torch.empty(256, 151_936, dtype=getattr(torch, dtype)).normal_() for _ in range(2))
-sides = [side.numpy() if library == "NumPy" else side for side in (logits, ref)]
-logits.requires_grad_(backward)
-function(*(side[:2, :9] for side in sides))  # so that imports are not counted
-before = megabytes("VmRSS")
-kl = function(*sides)
-if backward:
-    kl.sum().backward()
-print(f"{{megabytes('VmHWM') - before - backward * logits.nbytes / 1e6:.0f}} MB")
-"""
-LOGITS = [("NumPy", "float32", False)] + [
-    ("torch", dtype, backward) for dtype in ("float32", "bfloat16") for backward in (False, True)
-]
-
 if sys.platform != "linux":
     print("Peak memory is read from /proc, so this part runs only on Linux.")
     sys.exit()
@@ -96,13 +70,3 @@ with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-c", SCRIPT.format(code)]
         measured = subprocess.check_output(command, cwd=folder, text=True).strip()
         print(f"| {name} | {measured} |", flush=True)
-
-print("\n| Logits | `kl_from_logits` | `log_softmax` and `kl_div` |\n|:--|--:|--:|")
-for case in LOGITS:
-    library, dtype, backward = case
-    functions = ["akl.kl_from_logits", "usual_in_torch"][: 1 + (library == "torch")]
-    commands = [[sys.executable, "-c", LOGITS_SCRIPT.format(name, case)] for name in functions]
-    added = " | ".join(
-        subprocess.check_output(one, cwd=HERE, text=True).strip() for one in commands
-    )
-    print(f"| {library}, {dtype}, {'with backward' if backward else 'forward'} | {added} |")

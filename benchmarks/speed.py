@@ -12,6 +12,7 @@ from cases import CASES, DEVICE, POSITIONS, Contenders
 from timing import gpu_megabytes, race
 
 from approxkl._core.threads import usable_cpus
+from approxkl._kernels.for_numpy import HAS_FAST_EXPM1
 
 
 def row(name: str, contenders: Contenders) -> str:
@@ -31,9 +32,8 @@ def row(name: str, contenders: Contenders) -> str:
 
 
 libraries = ", ".join(f"{name} {metadata.version(name)}" for name in ("numpy", "torch", "jax"))
-print(
-    f"{usable_cpus()} {platform.machine()} CPUs, Python {platform.python_version()}, {libraries}\n"
-)
+machine = f"{usable_cpus()} {platform.machine()} CPUs, Python {platform.python_version()}"
+print(f"\n{machine}, {libraries}, {'with' if HAS_FAST_EXPM1 else 'without'} AVX-512 in NumPy\n")
 if DEVICE == "cuda":
     print(f"torch runs on {torch.cuda.get_device_name()}, with {POSITIONS:,} positions of logits\n")
 print("| Work | approxkl | Peers: their time, and its ratio to ours | Floor |\n|:--|--:|:--|--:|")

@@ -89,6 +89,23 @@ def test_the_manual_shows_what_an_audit_prints(cli):
     assert cli("audit", "--example")[1] in (ROOT / "docs/audit.md").read_text("utf-8")
 
 
+def test_the_kl_in_chunks_keeps_no_logits_and_has_their_gradient():
+    torch, names = pytest.importorskip("torch"), {}
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/penalty.md").read_text("utf-8"), re.S)
+    exec(next(block for block in blocks if "def kl_in_chunks" in block), names)
+    torch.manual_seed(0)
+    hidden, ref_hidden = torch.randn(2, 150, 8, dtype=torch.float64)
+    layer, ref_layer = (torch.nn.Linear(8, 1000).double() for _ in range(2))
+    trained, kept = [hidden.requires_grad_(), layer.weight], []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+        kl = names["kl_in_chunks"](hidden, ref_hidden, layer, ref_layer)
+    assert max(tensor.numel() for tensor in kept) == 64 * 8
+    q, p = layer(hidden).log_softmax(-1), ref_layer(ref_hidden).log_softmax(-1)
+    expected = (q.exp() * (q - p)).sum(-1)
+    found = ([one, *torch.autograd.grad(one.sum(), trained)] for one in (kl, expected))
+    torch.testing.assert_close(*found)
+
+
 def test_k3_shows_its_formula():
     assert "expm1(d) - d" in inspect.getsource(akl.k3)
 
