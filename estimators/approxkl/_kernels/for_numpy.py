@@ -138,8 +138,9 @@ def _by_table(room: Floats, out: Floats, log_ratio: Floats) -> Floats:
     out += np.multiply(entry, rest, out=entry)
     rest += 1
     out += np.multiply(table.take(index, mode="clip", out=entry), rest, out=entry)
-    if not (log_ratio.min() >= -_REACH and log_ratio.max() <= _REACH):
-        _patch(out, log_ratio, ~(np.abs(log_ratio) <= _REACH), _by_two_forms)
+    unsigned = index.view(np.uint64)  # in which a negative index is past the end too
+    if unsigned.max() >= len(table):
+        _patch(out, log_ratio, unsigned >= len(table), _by_two_forms)
     return out
 
 
