@@ -175,7 +175,7 @@ def holes_in(study):
 
 
 def exact_upper_end(sums, sizes):
-    """Solve Wilson's equation by bisection, and add the allowance of docs/maths.md."""
+    """Solve Wilson's equation by bisection, and add the allowance for unseen prompts."""
     kl, count = sums.sum() / sizes.sum(), len(sums)
     parts, t = (sums - kl * sizes) / sizes.sum(), stats.t.ppf(0.975, count - 1)
     variance = parts @ parts * count / (count - 1)

@@ -99,6 +99,13 @@ def k3(
     -------
     A value for each draw, as an array of the inputs' library and broadcast shape.
 
+    Notes
+    -----
+    As for k1 and k2, a Python number takes the arrays' type, and so does a list or a NumPy array
+    beside tensors on a GPU. Shapes broadcast only one way: one of them must already be the
+    result's. A `logprob` of −inf makes k1 −inf, and k2 and k3 inf. If both sides are −inf, each is
+    NaN. `clip` bounds an infinite log-ratio like any other, and may be traced.
+
     Examples
     --------
     >>> import approxkl as akl

@@ -54,6 +54,13 @@ def kl_from_logits(
     -------
     The KL at each position, as an array of the inputs' library without their last axis.
 
+    Notes
+    -----
+    A counted row that is all −inf raises an error, or gives NaN under a compiler. For the backward
+    pass, eager torch keeps only the inputs and a few numbers for each row, so do not change the
+    logits in place before then. Logits that were made under `torch.inference_mode` are copied to be
+    kept, and those made under `torch.no_grad` are not.
+
     Examples
     --------
     >>> import approxkl as akl

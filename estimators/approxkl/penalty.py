@@ -66,6 +66,19 @@ def kl_penalty(
     -------
     A loss for each token, as an array of the inputs' library.
 
+    Notes
+    -----
+    It raises an error if both log-probs carry a gradient from one source; in jax, as you
+    differentiate. If they only share parameters, as in self-distillation, detach `ref_logprob`.
+    `torch.compile` hides where a gradient comes from, so there it raises whenever both carry one. A
+    reparameterised draw cannot be recognised if its `ref_logprob` is detached or constant, as a
+    uniform's is: use `k1` then.
+
+    It equals TRL's k3 × ratio, except at float32's extremes. At a log-ratio of 1e-4 it gives 5e-9
+    where `exp(d) - d - 1` gives 0, and at 94 its gradient is finite where that one's is NaN. Up to
+    TRL 1.17.1, `importance_sampling_level="sequence"` makes TRL's another penalty, whose weight is
+    the geometric mean of a sequence's ratios.
+
     Examples
     --------
     >>> import approxkl as akl

@@ -13,6 +13,17 @@ guesses that KL, so that the draw need only correct the guess.
 
 An exact head with a sampled tail is from Lunjun Zhang and Jimmy Ba ("EMA Policy Gradient", arXiv
 2602.04417), whose own form is `estimator="k1"`.
+
+With T = 1 for a draw in the tail, and g that guess, the default is
+
+    bucket + T·(−log r′ + λ(r′ − 1)) + g·(Q − T).
+
+A small tail's mass is mostly rounding, which log(P/Q) would magnify. So the code takes r′ =
+r·exp(−c), for a c near log(P/Q), in a form that is unbiased for any c and linear in Q and P:
+
+    Σ_head q·k3(d) + (1 − λ exp(−c))·P + (λ − 1 − c + g)·Q + T·(−log r′ + λ(r′ − 1) − g).
+
+Its gradient in q is Σ_head q(c − d)·∇log q + T(c − d)·∇log q, whose mean is the KL's for any λ.
 """
 
 import math
@@ -80,6 +91,12 @@ def kl_top_k(
     Returns
     -------
     A value for each position, as an array of the inputs' library.
+
+    Notes
+    -----
+    One banned token in any head makes the default use k1 for all the tails of that call. The
+    gradient in q is right whether or not a ban is seen. The default refuses a finite sentinel, such
+    as −9999, in p's head, and a head whose probabilities sum to over 1.02.
 
     Examples
     --------
@@ -203,6 +220,18 @@ def kl_lower_bound(
     Returns
     -------
     A value for each position, as an array of the inputs' library without their last axis.
+
+    Notes
+    -----
+    A token that is unknown on either side joins the tail. Logits, probabilities, NaN and a token
+    that is listed twice are refused: a head's probabilities must sum to at most 1.02.
+
+    A tail's mass is 1 less the head's, which rounding can make 0 or negative. So the two masses are
+    moved toward each other by that rounding, and neither is taken to be under 1e-6. Both steps can
+    only lower the bound, and the gradient passes through them, so that a student can reopen a tail
+    that it has closed. The rounding is known from the arrays' type, or from any head that sums to
+    over 1. In bfloat16, the head's own rounding can still put the bound above the KL at single
+    positions.
 
     Examples
     --------

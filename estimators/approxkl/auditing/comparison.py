@@ -58,6 +58,17 @@ def compare(
     A `Comparison`: print it, or read its `value`, `interval` and `reliable`. Its `larger` is
     "first", "second" or None, and then `needed` says about how many prompts would settle it.
 
+    Notes
+    -----
+    Prompts are matched by their text in recordings, and otherwise by their labels. The result's
+    `paired` counts those that both sides have, and `same_tokens` says whether they score the same
+    draws. It is not reliable if the audit finds a fault in either side. `needed` assumes the
+    estimated difference, and a four in five chance of a verdict.
+
+    Two sides are refused if they have different tokenizers; if one is misaligned, holds no
+    log-probs, has an infinite KL or has one sequence; if only one holds sequences; or if only one
+    has a reference.
+
     Examples
     --------
     >>> import approxkl as akl

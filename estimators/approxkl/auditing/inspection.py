@@ -58,6 +58,20 @@ def audit(
     -------
     An `Audit`: print it, read its `findings`, or call `.to_dict()`.
 
+    Notes
+    -----
+    The rows for k1, k2 and k3 are never weighted, and leave nothing out. A token that the sampler
+    left as NaN has a weight of 1, and no part in the gap. A sampler whose mean weight is above 1,
+    or that holds fillers, is not used. Without a reference, the audit is of the gap, or else of the
+    old policy against the updated one. If all rows have one prompt, errors are by sequence.
+
+    `not-drawn` needs no test if a reply names top-p, top-k, min-p or a temperature other than 1, or
+    if the policy only scored the text. `on_policy` leaves it to the test. `placeholder` takes a
+    filler everywhere, or in runs of four or more. `exact-mismatch` takes four standard errors, or
+    three if the mean of r is off too. A low mean of r is a finding only in 500 tokens or more, of
+    which none has five times that mean. A sentinel stays in the estimates, and its finding gives
+    them without it.
+
     Examples
     --------
     >>> import approxkl as akl

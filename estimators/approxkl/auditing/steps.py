@@ -3,6 +3,18 @@
 A run may be far larger than memory, so it is read and audited a step at a time. Files are pooled
 only if their names say that they are shards of one step: to pool two seeds or two settings would
 give a confident number that is true of neither.
+
+A file's step is the first of these that it has. Paths are read from the folder that holds them all.
+
+- Its `step` field, row by row.
+- The number after "step", "iter" or "checkpoint" in its path.
+- The one number that differs between the paths, as in dump_9_v2 and dump_10_v2.
+- The next number that is free, so that final.npz beside step_20.npz is step 21.
+
+Files are shards if their paths differ only in numbers that follow rank, mb, microbatch, shard,
+part, worker, gpu or dp, and those numbers start at 0 or have no gap. So lora_rank8 and lora_rank16
+are not. A step in which no token counts, and a file that lacks log-probs, are passed over with a
+note.
 """
 
 import os

@@ -2,7 +2,32 @@
 
 E r = 1 − m, where m ≥ 0 is p's mass that the draws do not reach, and a sample often cannot tell m
 from 0. So the blend −log r + λ(r − 1) has the mean KL − λm. Any λ ≥ 0 gives a valid lower end, but
-only k1 gives a valid upper end. docs/maths.md derives each step. The last axis holds the clusters.
+only k1 gives a valid upper end. The last axis holds the clusters.
+
+Take N tokens in G clusters. Let x be the mean of k1, y(λ) that of the blend, V(λ) its variance by
+cluster, and t Student's quantile. At the confidence 1 − α, an outcome that is expected c = ln(1/α)
+times is missed with the chance α.
+
+The value is y(λ), or the lower end if that is higher. λ starts as the one with the least variance,
+and shrinks toward 0 as x − y(1), which estimates m, becomes evident. The constants of that rule
+were tuned, and the value is not exactly unbiased.
+
+A t bound from below misses when low values have not been drawn yet. But a blend with λ = b is least
+at r = 1/b, where it is f = ln b + 1 − b. So c unseen tokens take at most c(y − f)/N from its mean:
+
+    low = y(b) − √(t² V(b) + (c (y(b) − f) / N)²).
+
+A small b has a deep floor, and a large one costs bM, where M is the upper t bound on m. The sum bM
+− cf/N is least at b = c/(c + NM). One spike can still drag that bound to 0, so the same bound is
+taken on min(k3, 1), whose mean is at most the KL.
+
+The upper end is Wilson's score bound on k1. With u each cluster's part of x's error, a mean that is
+higher by δ has about δ·Σu³/Σu² more variance. Solving δ² = t²(V(0) + δ·Σu³/Σu²) gives
+
+    high = max(x, value) + a + √(a² + t² V(0)),   where a = t² max(Σu³, 0) / (2Σu²).
+
+Given its prefix, each token's r has a mean of at most 1, so all this holds for sums over sequences
+too. A sampler's weights leave the means as they are, and make the floor approximate.
 """
 
 import math

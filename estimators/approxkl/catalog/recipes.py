@@ -75,6 +75,12 @@ class Recipe:
     commit, note
         Where it was read from, and anything else to know.
 
+    Notes
+    -----
+    `form` is "stable", "(exp(d) - d) - 1", "(exp(d) - 1) - d" or "expm1(d) - d". A recipe's `slope`
+    gives its gradient for each token, and `clamped` says where a bound acts. The "unit" weight,
+    which NeMo RL uses, is always 1, and so does not correct for stale draws.
+
     Examples
     --------
     >>> import approxkl as akl
@@ -273,6 +279,12 @@ def recipe(name: str) -> Recipe:
     Returns
     -------
     A `Recipe`, which is callable like `k3`.
+
+    Notes
+    -----
+    Each was read from the source, at both ends of its range of releases and at some between. Where
+    a framework's KL is off by default, its bare name is the term that its switch turns on: for verl
+    the one in the reward, and for slime the loss.
 
     Examples
     --------

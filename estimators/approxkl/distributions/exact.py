@@ -46,6 +46,19 @@ def kl(q: DistributionLike, p: DistributionLike) -> float:
     A float that is never negative. It is inf where p misses part of q's support, and NaN, with a
     warning, where it cannot be computed. It is never sampled.
 
+    Notes
+    -----
+    q and p may differ in family and in library, if their outcomes have one shape and are both
+    discrete or both continuous. A torch distribution is copied to float64 on the CPU, and a batch
+    must be wrapped in `Independent`. A von Mises lives on (−π, π). Your own object's `logprob` must
+    be normalised, and `rng` must be its only source of chance. Its mass is found from its draws, so
+    a far mode of weight below 1e-9 can go unnoticed.
+
+    The KL is known for Gaussians, categoricals, Markov policies and real pairs; wherever an outcome
+    is one number; for torch's distributions under the same bijections, such as tanh; and for
+    vectors whose pair torch's `kl_divergence` knows. It is unknown if a density does not integrate
+    to 1. Where another function takes `true_kl`, one that contradicts an exact value is set aside.
+
     Examples
     --------
     >>> import approxkl as akl
@@ -142,6 +155,13 @@ def exact_moments(
     `Moments`. One that diverges is inf. One that cannot be computed is NaN, with a warning. Where
     an outcome is more than one number, only an estimator with a closed form has any. If a value
     takes a draw from each side, its variance is doubled, so that it is at equal cost.
+
+    Notes
+    -----
+    For Gaussian vectors and Markov policies, k1, k2 and k3 have closed forms. A pure shift of the
+    mean will do for other built-ins and recipes. For a Markov pair, k1's `prob_negative` is NaN
+    beyond about a million possible sequences. Another divergence is exact where an outcome is one
+    number, and for real pairs; KL(p‖q) and χ² are also exact for Gaussians and Markov policies.
 
     Examples
     --------

@@ -4,6 +4,9 @@ Each of a `Line`'s panels has Clenshaw and Curtis's 17 nodes, and is split until
 its Chebyshev series are negligible. For counts, a panel of up to 17 is summed, and a wider one is
 integrated. All is in log space, since a density may underflow where an estimator overflows. How the
 integrand falls at each end tells whether the integral diverges, which SciPy's `quad` cannot tell.
+
+An estimator's value may overflow where its chance underflows. Its growth is then read off at
+log-ratios from 40 to 80 and extended, so that a function which follows r keeps a finite mean.
 """
 
 import math

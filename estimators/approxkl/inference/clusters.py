@@ -113,6 +113,10 @@ def in_runs(clusters: Clusters, is_kept: Floats, row_sums: Sequence[Floats]) -> 
 
     GRPO lays a prompt's completions side by side. So each length of run is tried as a one-way
     random-effects model, and the likeliest is taken if it clearly beats independent rows.
+
+    A length's support is twice that model's log-likelihood ratio, on the rows' residuals. If rows
+    are alike across the ends of the runs too, as they are when runs are unequal, the length is
+    doubled.
     """
     head = replace(
         clusters,

@@ -3,6 +3,9 @@
 A diagnostic is a function of the sums, or of the tokens' values. It flags one real batch and many
 simulated ones alike. An estimate is reliable unless a flag invalidates it: the other flags are
 notes. docs/estimating.md lists the codes.
+
+A tail's weight is its Pareto shape k̂, the diagnostic of Vehtari and others: above ½, the variance
+is infinite. A named estimator that relies on r is doubted from there, or from ⅓ if its λ is fitted.
 """
 
 import operator

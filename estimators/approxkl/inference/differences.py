@@ -5,6 +5,10 @@ subtracted before they are squared, and a prompt that only one side has keeps it
 
 From drawn tokens, only k1 has the KL as its mean, and `auto`'s blend has at most that. So each end
 of the interval takes k1 for the KL that it needs from above, and may take the blend for the other.
+
+Each end has the margin of `intervals.margin_above`. The prompts that were not drawn are taken to
+exceed the rest by the difference, if that points the end's way; or if larger, by one side's KL
+times the share of the error that pairing leaves.
 """
 
 import math

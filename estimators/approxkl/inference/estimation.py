@@ -107,6 +107,31 @@ def estimate(
     An `Estimate`. Trust its `interval` only if it is `reliable`. Its `warnings` give each doubt in
     words, and its `codes` as data.
 
+    Notes
+    -----
+    To say that all rows are independent, pass `groups=range(rows)`. The result's `reason` says
+    which clusters were used. A NaN, or a `logprob` of −inf, raises an error. A `ref_logprob` of
+    −inf gives inf, with a warning. Estimators that read a head, sequences or draws from p are
+    refused, and a `per_batch` function gets no error bar. "leave-one-out" leaves out a whole
+    cluster.
+
+    These are the thresholds of the codes:
+
+    - `ratio-mean`: the mean of r is over three standard errors below 1, or over four above. With
+      `on_policy`, a low mean is only a note for "auto" and "k1", from four.
+    - `sentinel`: a counted log-prob is −100, or a whole number from −999 down.
+    - `low-precision`: 16-bit rounding could explain a tenth of k3, the gap between k1 and k3, or
+      half of a named estimator's error. Less rounding only lowers "auto"'s lower end, and "k1"
+      never gets this code.
+    - `weight-mean`: the mean weight is over four standard errors from 1, and below 0.9995 or above
+      1.01.
+    - `heavy-weights`: a weight is above 8 and adds much to the variance, in a heavy tail.
+    - `heavy-tail`: k1 passes 100 nats in a heavy tail; or a named estimator's variance rests on a
+      handful of values, or on an r whose tail is heavy.
+
+    A KL that rounding explains, as on a run's first step, raises no doubt about tails or the mean
+    of r. That is a mean k3 below 1e-9, or below twice what 16-bit rounding adds.
+
     Examples
     --------
     >>> import approxkl as akl

@@ -5,6 +5,8 @@ speak only for the rest. k1 and k3 keep their means that way, so `auto` works on
 
 And q's own list says how likely each kind of draw was. So it shows tokens that q did not draw, as
 under greedy decoding or top-p, of which the two log-probs of the drawn token may hold no trace.
+
+The interval's value and both its ends are raised to at least those of `kl_lower_bound`.
 """
 
 from typing import NamedTuple
@@ -83,6 +85,10 @@ def check_draws(logprob: Floats, head_logprob: Floats) -> DrawTest:
 
     Given its prefix, a draw falls outside some listed tokens with a known chance. Each tilt of that
     chance has a likelihood ratio whose mean is 1 under true draws, and so has the mean of them all.
+
+    Tilting an event's chance π by θ in log-odds gives the ratio Π exp(θ·happened) / (1 − π + π exp
+    θ). The events are a draw outside the likeliest token, outside the list, and beyond each cut of
+    top-p.
     """
     from scipy import special
 

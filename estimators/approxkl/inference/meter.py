@@ -48,6 +48,19 @@ class Meter:
 
     It keeps a few numbers for each sequence, and it pickles, so that processes can exchange it.
 
+    Notes
+    -----
+    Micro-batches may differ in width, and may split a group. Without `groups`, runs of alike rows
+    are looked for in the order in which they came. Updates with and without `groups` cannot be
+    mixed, and nor can 1-D and 2-D ones. Sums are in float64, but in float32 on an accelerator and
+    under jax without x64. Call `update` outside `jax.jit`.
+
+    `merge` returns a new meter, and a label must mean one prompt in both. Prompt ids may be padded
+    on one side to any width, so [0, 0, 7, 8] and [0, 7, 8] are one prompt. So are [5, 7, 8] and [7,
+    8], since 5 could be padding; such a false match only pools two clusters, which keeps the error
+    honest. In a list of rows of equal lengths, the padding id must be 0, or stand twice at the end
+    of some row.
+
     Examples
     --------
     >>> import approxkl as akl

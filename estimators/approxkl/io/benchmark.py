@@ -59,6 +59,14 @@ def real_pair(source: str | os.PathLike[str] | Rollouts) -> tuple[NextTokens, Ne
     q and p, for `kl`, `exact_moments`, `samples_needed`, `simulate` or `expected_gradient`. Each
     has `logprobs`, of positions × outcomes, and each position's `sequence` and `prompt`.
 
+    Notes
+    -----
+    A head has at most 32 tokens. Each of the 28 bins stands for so many equally likely tokens,
+    which have its mass and its entropy under q. So an estimator that depends on a rare token's own
+    probability sees that of its bin. In a sequence, the tokens are drawn afresh but the prefixes
+    stay as recorded, and its KL is divided by the mean length. A draw from p is at the same
+    position as q's.
+
     Examples
     --------
     >>> import approxkl as akl

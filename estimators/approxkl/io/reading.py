@@ -81,6 +81,40 @@ def read_rollouts(
     -------
     `Rollouts`, for `audit` or `estimate`.
 
+    Notes
+    -----
+    A field's name is matched whatever its case and spacing. A nested one goes by its last part, as
+    in `batch.logprob`, but under `ref`, `reference`, `teacher` or `base` it is never the policy. An
+    optional field that cannot be read is set aside with a note. A saved `on_policy` is dropped if
+    `policy` names another field than the one that drew the tokens. `group_size` overrides a field's
+    groups, but never splits those of `prompt_ids`.
+
+    Text may be UTF-8 or UTF-16. Cells may be parted by commas, semicolons, tabs, bars or spaces. A
+    table may have decimal commas, an index column, title rows, empty rows, repeated headers and a
+    last row of totals. Labels are text, so 1.1 and 1.10 differ, unless all are whole numbers. A
+    text file that was cut at the end of a line, or inside its last number, is a valid shorter file.
+    A .pt file may hold jagged tensors and NumPy's arrays, and a JSON line may hold a batch.
+
+    These are refused: a NaN in a counted position; a short row; two fields that could fill one
+    role; several values for each token; a quote mark that is not itself quoted; and pickle protocol
+    4 or 5 in a .pt file, which torch cannot load safely.
+
+    open-instruct's `response_masks` loses its first entry, which is one too many. Packed sequences
+    are split if that mask numbers them, or `position_ids` is saved. slime's `samples` are read,
+    with a teacher as the reference if there is no other.
+
+    Tokens and masks that `reference_file` also holds must agree. An `exact_kl` that was saved
+    beside another reference is set aside.
+
+    Servers' replies are JSON Lines, or JSON with one reply or a list. A reply may be nested in a
+    record, as in a batch's `response.body`, and a record may hold both a "policy" and a
+    "reference". The tokens that the policy wrote count; or all but the first, if both sides only
+    scored a text. Tokens are compared by id if both sides give ids, and else by text. A prompt is
+    known from a field beside the reply, or from its tokens, or else the choices of one reply share
+    one. A sentinel in a list of top log-probs is passed over. vLLM always lists the drawn token,
+    which would bias a head, so its lists lose their last place. llama.cpp gives no log-prob for a
+    token that ends within a character, and with `return_tokens` those are left out.
+
     Examples
     --------
     >>> import approxkl as akl
@@ -99,6 +133,12 @@ def example_rollouts() -> Rollouts:
     Returns
     -------
     `Rollouts` with a mask, groups, and the exact KL at each position.
+
+    Notes
+    -----
+    Both models are Hugging Face's, under the Apache-2.0 licence. `approxkl record` makes such a
+    file from smollm2_prompts.txt, beside this module, with `--completions 8 --max-tokens 48
+    --distributions 4`.
 
     Examples
     --------

@@ -75,6 +75,24 @@ def record(
     `Rollouts` with the exact KL at each position, for `audit`, `compare` and `real_pair`. For a
     dict of references, a dict of those.
 
+    Notes
+    -----
+    Dropout is off meanwhile. A merged adapter is refused as its own reference. A model without a
+    tokenizer takes another's. A token that was added to only one, such as a pad token in a spare
+    row, is no mismatch. If the output layers differ in size, the extra rows are dropped, and they
+    may hold no token but that one.
+
+    The end of one completion in each batch is scored again, alone and without the key-value cache.
+    If that disagrees, nothing is recorded. But a model whose output depends on the rest of its
+    batch, as after `quantize_dynamic`, is recorded with a warning.
+
+    About 67 MB of logits are held for each model, however long the completions are. The key-value
+    caches do grow, so a batch has at most 16,384 tokens: lower `batch_size` if that is too much.
+    Three cases are slow. A model with state-space layers reads one position at a time. One without
+    a cache, or with prompt tuning, reads the whole text again for each token. And a 16-bit
+    reference that seems to be the policy itself is run a position at a time, or rounding would put
+    it at a KL of 0.001 from itself.
+
     Examples
     --------
     >>> import approxkl as akl

@@ -95,6 +95,26 @@ def simulate(
     A DataFrame whose columns are described in docs/api.md. Where `reliable` is false, the row's
     error bars cannot be trusted.
 
+    Notes
+    -----
+    Some columns are added only where they apply:
+
+    - `reads`, if an estimator reads more than the drawn token. A head is not charged for. One that
+      takes two draws has its `std` scaled to one, so std / √samples is every row's standard error.
+    - A parameter that was set, as in `capped.cap`; and `divergence`, if that is not the KL.
+    - With "auto", "fitted" or "leave-one-out": the interval's mean `width`, and the shares of
+      batches that are `warned` of, marked `unreliable`, or `silent_misses`, which miss with no
+      warning.
+    - `finite_batches`, if the KL is infinite.
+
+    A row is not `reliable` in any of these cases. If the baseline's is not, `mse_ratio_se` is NaN.
+
+    - The KL, the mean or the variance is infinite.
+    - The exact standard deviation exceeds the measured one by half, or by a tenth and three errors.
+    - Nothing is exact, and the measured one is 0 or uncertain by over a fifth.
+    - Nothing is exact, the estimator grows with r, and so many draws would hide k3's exact spread.
+      For a whole sequence's r, there must be (1 + χ²)² sequences, where χ² is that r's variance.
+
     Examples
     --------
     >>> import approxkl as akl

@@ -1,4 +1,10 @@
-"""Running a study's jobs, so that an interrupted run resumes from its finished parts."""
+"""Running a study's jobs, so that an interrupted run resumes from its finished parts.
+
+Finished parts are saved in `.approxkl/` every two seconds. They are reused only if the config, its
+data files, our source, the libraries' versions, a user's file and the local modules that it imports
+are all unchanged. A user's estimator must also give the same values on some fixed draws, which
+shows a change in any data that it reads.
+"""
 
 import io
 import json

@@ -1,4 +1,9 @@
-"""Running parts on a Dask cluster. They merge here, in order, as they do in a local run."""
+"""Running parts on a Dask cluster. They merge here, in order, as they do in a local run.
+
+Even one setting is split over the workers, but never one batch of a per-batch estimator. A lost
+worker's parts are done again, and a user's file is sent along. Workers may join at any time. When
+there is none, a run waits 10 s for a first one or 60 s for a new one, and then ends with an error.
+"""
 
 import logging
 import math

@@ -1,6 +1,9 @@
 """Exact values between the sampled settings, so that exact lines have no false corners.
 
 They cost no draws, and go in the side table `CURVES`, where a figure finds them beside its rows.
+
+They are skipped for pairs that would take seconds a value: over 300,000 outcomes, 1,000 dimensions,
+or as large a Markov table × length.
 """
 
 import math

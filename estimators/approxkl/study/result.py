@@ -27,7 +27,7 @@ from approxkl.study.redrawn import write_figure
 class StudyResult:
     """What `run_study` and `read_study` return. The `table` is long and tidy.
 
-    docs/api.md has its columns, and docs/papers.md shows the rest at work.
+    docs/api.md has its columns, and docs/results.md shows the rest at work.
     """
 
     table: pd.DataFrame
@@ -107,6 +107,17 @@ class StudyResult:
         -------
         A matplotlib Figure, which also has a `caption`, the `details` that this leaves out, and a
         LaTeX `snippet`.
+
+        Notes
+        -----
+        `where` leaves alone a pair that lacks the column. Above 3.6 inches, the snippet spans both
+        columns. Text never prints under 7 pt, so on a line of less than 2.85 or 5.5 inches a figure
+        overhangs. If you choose pairs or estimators, the caption is generated from just those. Your
+        own `caption` is not changed by `labels`, and moves the generated one to the details. Only
+        files that this wrote, and that you have not edited, are replaced.
+
+        A snippet's maths needs no more packages. A letter that the font lacks is taken from any
+        installed font, or else written as its code point, with a warning.
         """
         chart = chart_of(name, self._study, self._results, self._draft, pairs, estimators, where)
         own = report_of(self._study).labels

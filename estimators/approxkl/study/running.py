@@ -59,6 +59,28 @@ def run_study(
     -------
     A `StudyResult`, with the `table`, the `figures` and `numbers` by name, and the `findings`.
 
+    Notes
+    -----
+    A run replaces only the files that its manifest lists, and refuses to replace one that was
+    edited. An audit and a study never replace each other. After a full disk, Ctrl-C or two runs at
+    once, a study's files are wholly old or wholly new. A kill during the swap may leave some in
+    `.approxkl/staging/`, and the next run puts the old ones back. A file that has taken the place
+    of one then goes into a folder named `recovered-…`.
+
+    An added estimator runs on the pairs that can supply what it reads. The kinds "arithmetic",
+    "gradients" and "grpo" leave out a `per_batch` function. Its file's hash goes into the manifest.
+    A config's own prose is still used beside it, but a bundled study's gives way to generated
+    findings. A call with functions or distribution objects never resumes.
+
+    A row's draws depend on the seed, its own pair and its batch size, and on no other row. In
+    table.csv, text that a spreadsheet would run, such as =1+1, gets an apostrophe in front.
+
+    In LaTeX labels, a study's name is in lower case with hyphens, so kl_0.1 gives
+    fig:kl-0-1-spread. If that is not ASCII, or another study in the folder has it, a short hash is
+    added. If the name holds % or #, put the study's own folder in the graphics path. For another
+    divergence, a number's name has -over-js, -chi2, -hellinger, -tv or -kl-p-q in place of
+    -over-kl.
+
     Examples
     --------
     >>> import approxkl as akl

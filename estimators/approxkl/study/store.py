@@ -38,6 +38,11 @@ def read_study(folder: str | os.PathLike[str]) -> StudyResult:
     -------
     A `StudyResult`, as from `run_study`. Its `figure` draws for a paper.
 
+    Notes
+    -----
+    The folder needs its manifest.json and its tables. A table that was edited is refused, though a
+    change of encoding or line ends does no harm.
+
     Examples
     --------
     >>> import approxkl as akl

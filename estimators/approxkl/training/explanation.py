@@ -1,6 +1,10 @@
 """A recipe in words, and the number that its trainer would log for saved rollouts.
 
 Each statement is computed from the recipe, so it holds for a user's too.
+
+That number is computed in the file's type, from the old policy for a reward and the updated one for
+a loss. The placement can change the average too: verl logs a token mean for a loss, but a mean of
+sequence means for a reward.
 """
 
 import math

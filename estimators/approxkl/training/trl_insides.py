@@ -4,6 +4,9 @@ The log-probs of the drawn tokens give the KL only if the trainer draws from exa
 distribution that it scores. Samplers gain options with every release, so `departures` lists what is
 known to be harmless, and takes all else to change the draws. `from_logits` then gets the KL from
 logits, by a pass that leaves no trace on training.
+
+`watch`'s tests pass against TRL 0.24.0 and 0.26.2, with transformers 4.57, and against 0.29.1,
+1.0.0, 1.10.0, 1.14.2, 1.17.1 and 1.20.0. CI runs the last.
 """
 
 import inspect

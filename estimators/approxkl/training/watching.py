@@ -64,6 +64,43 @@ def watch(
     -------
     Nothing. A trainer that cannot be watched raises here; a later failure is only logged.
 
+    Notes
+    -----
+    The KL comes from logits in each of these cases, and the `approxkl` logger gives the reason at
+    the level INFO:
+
+    - A setting of the sampler is not known to be harmless, in the trainer's config or the model's
+      own: top-p, top-k, min-p, a repetition penalty, `suppress_tokens` or `min_new_tokens`.
+    - The tokens come from vLLM, continuous batching, `rollout_func`, tools or a subclass.
+    - The model draws random numbers as it scores, as with dropout, which TRL leaves on.
+    - The model has no rotary positions, as GPT-2 has not. TRL then counts left padding as positions
+      when it scores, but not when it samples.
+    - `mask_truncated_completions` is on, so the mask depends on later draws.
+    - The loss has no reference's log-probs, as with `beta=0`, `reference=` or RLOO. k1, k3 and
+      `mean_ratio` then come from that pass too.
+
+    That pass holds each model's float32 logits for as many rows as fit in 134 MB, and at least one.
+    A reference that is named is loaded in the policy's type. A loaded one stays where it is, and
+    must not be the object that is trained.
+
+    Tokens count under `completion_mask` × `tool_mask`. A batch that is trained on twice between two
+    logs counts once, at its later pass. Evaluation is logged as `eval_approxkl/kl` and so on. A log
+    of one prompt takes its errors by sequence. A figure that is not finite is left out, so that
+    `trainer_state.json` stays valid JSON. A log that lacks a micro-batch, after a failure, is not
+    reliable.
+
+    k1 and k3 are weighted by q/sampler where TRL has the sampler's log-probs. With
+    `logging_steps=1`, and no accumulation or vLLM, k3 is TRL's own `kl`. RLOO asks its engine for
+    no log-probs, and so has no gap. With no reference and no engine, a batch that is trained on
+    after the policy has moved logs `approxkl/update`, with `update_low`, `update_high` and
+    `update_reliable`: the KL from the policy that drew it to the present one. That needs TRL's
+    default sampler.
+
+    `dump` gets files such as step_12_mb0_rank1.npz. Each holds `logprob`, `mask`, `prompt_ids`,
+    `tokens` and `approxkl_format`, and those that apply of `ref_logprob`, `exact_kl`, `on_policy`,
+    `sampler_logprob` and `old_logprob`. With neither a reference nor a sampler, nothing is saved. A
+    folder that holds dumps is refused, so give a resumed run a new one.
+
     Examples
     --------
     >>> import approxkl as akl

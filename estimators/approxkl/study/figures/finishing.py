@@ -2,6 +2,10 @@
 
 An estimator keeps its look from one figure to the next. Within a figure, no two series share a
 colour, and their markers and dashes tell them apart in grey print too.
+
+A figure has at most six panels, and its caption says if it shows a subset. A caption of over 70
+words is shortened in steps: a generated point keeps its first sentence, then only the first pair is
+defined, and then the pairs are only named. Words that a user wrote are never cut.
 """
 
 import colorsys

@@ -3,6 +3,9 @@
 A comparison is a win, a loss, a tie or undecided. A tie must be shown, just as a win must: noise
 that hides a difference makes it undecided. `verdicts` is the one place that says which, so that
 findings, bold type and counts always agree.
+
+If the paired errors say that one estimator loses and another ties, but the first has the lower
+printed figure, that is undecided too. A figure whose error cannot be trusted takes no part.
 """
 
 import re

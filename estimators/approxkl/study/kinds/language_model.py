@@ -2,6 +2,12 @@
 
 The table has two parts. On the *whole file*, each estimator is set beside the exact KL at the same
 positions, which shows its bias. On *resampled* batches, it gets an RMSE and a coverage by size.
+
+Prompts are resampled first, with replacement, and each brings its sequences, up to half a batch.
+Such batches centre on an estimator's value for the whole file, which is off by chance even for an
+unbiased one. That error is taken out, unless it is over three standard errors and so shows a bias.
+A resampled row is reliable if the estimator is so on the whole file, and if a bias that the file is
+too small to show could not be most of its RMSE.
 """
 
 import math
