@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose
 from scipy.special import log_softmax
 
 import approxkl as akl
+from approxkl._arrays import namespace
 from approxkl._kernels import for_numpy
 from approxkl.logits import sum_of_k3
 
@@ -96,9 +97,9 @@ def assert_like_textbook(found, sides, temperature):
     error, eps = {4: 1e-4, 8: 1e-6}[kl.itemsize], np.finfo(kl.dtype).eps
     assert kl.dtype == sides[0].dtype and (kl >= 0).all()
     assert_allclose(kl, exact, rtol=error, atol=1e-12)  # the oracle's own rounding
-    for slope, expected in zip(slopes, exact_slopes, strict=False):
-        # The likeliest token's slope is a difference of numbers as large as the KL.
-        rounding = (10 * eps * np.where(exact < INF, exact, 0) + 1e-11) / temperature
+    for slope, expected, most in zip(slopes, exact_slopes, (INF, 1), strict=False):
+        # A slope is a difference of numbers as large as the KL; in p, of numbers up to 1.
+        rounding = (10 * eps * np.where(exact < INF, exact, 0).clip(0, most) + 1e-11) / temperature
         miss, size = np.linalg.norm([slope - expected, expected], axis=-1)
         fits = np.abs(expected).max(-1) <= np.finfo(kl.dtype).max
         assert np.flatnonzero(fits & ~(miss <= error * size + rounding)).tolist() == []
@@ -153,9 +154,31 @@ def test_a_nan_stays_in_its_own_row_and_masked_rows_are_zero(path):
         assert not values[4:].any()
 
 
-@pytest.mark.parametrize("temperature", [0, -1, INF, math.nan, True, "1", None, [1, 2]])
+def test_a_ban_that_overflows_at_its_temperature_still_counts(path):
+    """q gives the banned token 2e-38, so that its term is about 9."""
+    sides = [np.array([side], np.float32) for side in ([0, -8.67], [0, -4e37])]
+    kl, *_ = path(lambda a, b: akl.kl_from_logits(a, b, temperature=0.1), *sides)
+    assert_allclose(kl, by_textbook(*sides, 0.1)[0], rtol=1e-4)
+
+
+def test_an_infinite_kl_passes_no_nan_back(path):
+    def squares(logits, ref_logits):
+        kl = akl.kl_from_logits(logits, ref_logits)
+        return namespace(kl).where(kl < INF, kl**2, 0.0)
+
+    _, *slopes = path(squares, np.array([[0.0, 1]] * 2), np.array([[0, -INF], [0, 0]]))
+    assert all(slope[1].all() and not slope[0].any() for slope in slopes)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.uint16, torch.int64])
+def test_torch_types_that_have_few_operations(dtype):
+    logits, ref = torch.tensor([[2, 0], [0, 0]]).to(dtype)
+    assert akl.kl_from_logits(logits, ref).item() == pytest.approx(0.327813, rel=1e-5)
+
+
+@pytest.mark.parametrize("temperature", [0, -1, 1e-20, INF, math.nan, True, "1", None, [1, 2]])
 def test_a_bad_temperature_is_refused(temperature):
-    with pytest.raises(ValueError, match="temperature must be a finite number above 0"):
+    with pytest.raises(ValueError, match="temperature must be a finite number above"):
         akl.kl_from_logits([0, 1], [0, 0], temperature=temperature)
 
 

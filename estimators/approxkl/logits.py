@@ -72,7 +72,7 @@ def kl_from_logits(
             "temperature must be a number, and not a torch or jax array: under jax.jit, pass "
             'static_argnames="temperature", and to learn it, divide the logits yourself'
         )
-    temperature = checks.number("temperature", temperature, above=0)
+    temperature = checks.number("temperature", temperature, above=1e-10, below=1e10)
     arrays = as_arrays(logits, ref_logits)
     dtype = working_type((logits, ref_logits), arrays)
     logits, ref_logits = arrays

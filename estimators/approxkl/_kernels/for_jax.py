@@ -29,6 +29,6 @@ _kl = jax.custom_jvp(centred.kl, nondiff_argnums=(2,))
 def _with_tangent(
     temperature: float, sides: tuple[Array, Array], moves: tuple[Array, Array]
 ) -> tuple[Array, Array]:
-    slopes = centred.slopes(*sides, temperature)
+    is_finite, slopes = centred.slopes(*sides, temperature)
     tangent = sum((slope * move).sum(-1) for slope, move in zip(slopes, moves, strict=True))
-    return _kl(*sides, temperature), tangent
+    return _kl(*sides, temperature), jnp.where(is_finite, tangent, 0.0)

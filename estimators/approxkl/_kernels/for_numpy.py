@@ -33,7 +33,7 @@ HAS_FAST_EXPM1 = any(
 # of the polynomial for k3/d² that is needed there.
 SERIES, _SERIES_BESIDE_EXP = {4: (1 / 4, 4), 8: (1 / 64, 5)}, (1, 6)
 
-_STEP, _REACH, _DEGREE = 1 / 256, 32, 3  # of the table, and of the polynomial within half a step
+_STEP, _END, _DEGREE = 1 / 256, 32, 3  # of the table, and of the series within half a step
 # Adding this rounds a number to a step, and leaves the count of steps in the sum's last bits.
 _ROUNDER = np.float64(1.5 * 2**52 * _STEP)
 
@@ -146,7 +146,7 @@ def _by_table(room: Floats, out: Floats, log_ratio: Floats) -> Floats:
 
 @functools.cache
 def _table() -> Floats:
-    entries = np.arange(-_REACH, _REACH + _STEP, _STEP)
+    entries = np.arange(-_END, _END + _STEP, _STEP)
     return _by_two_forms(np.empty_like(entries), entries)
 
 

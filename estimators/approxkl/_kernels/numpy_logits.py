@@ -7,13 +7,13 @@ import numpy as np
 from approxkl._arrays import Array, Floats
 from approxkl._core.threads import in_slices
 from approxkl._kernels import for_numpy
-from approxkl._kernels.centred import REACH, Anchors, anchors_of, centre_of, kl_of
+from approxkl._kernels.centred import DEPTH, Anchors, anchors_of, centre_of, kl_of
 from approxkl._kernels.for_numpy import Writer, blocks_of, closed_form_into, k3_writer
 
 _LOGITS_IN_BLOCK = 1 << 19
 _MOST_THREADS = 4  # which bounds the extra memory
 # By item size: the KL below which a row is done again, in float64 and with a k3 that never cancels.
-_LEAST_SPREAD = {4: 1e-8, 8: 1e-12}
+_LEAST_KL = {4: 1e-8, 8: 1e-12}
 
 
 def kl_of_rows(
@@ -34,7 +34,7 @@ def kl_of_rows(
             for block in blocks[start:stop]:
                 q, p = (side[block].astype(dtype, copy=False) for side in sides)
                 found = _measure(q, p, temperature, scratch[:, : q.size], k3_into)
-                is_tiny = (found[0, ..., 0] < _LEAST_SPREAD[q.itemsize]) & counted[block]
+                is_tiny = (found[0, ..., 0] < _LEAST_KL[q.itemsize]) & counted[block]
                 if is_tiny.any():
                     q, p = q[is_tiny].astype(float), p[is_tiny].astype(float)
                     room, careful = np.empty((3, q.size)), k3_writer(q.size, float)
@@ -42,9 +42,10 @@ def kl_of_rows(
                 numbers[:, *block] = found
 
     in_slices(fill, len(blocks), size, _MOST_THREADS)
-    spread, mean, *anchors = numbers
+    k3_sum, mean, *anchors = numbers
     with np.errstate(all="ignore"):
-        return np.where(counted, kl_of(spread, mean, Anchors(*anchors))[..., 0], 0)[()]
+        kl = kl_of(k3_sum, mean, Anchors(*anchors), temperature)
+    return np.where(counted, kl[..., 0], 0)[()]
 
 
 def _measure(
@@ -53,29 +54,32 @@ def _measure(
     """Return each row's Σ q k3(e), its mean gap and its anchors, on a first axis."""
     weight, e, spare = room.reshape(3, *logits.shape)
     top, ref_top = (side.max(axis=-1, keepdims=True) for side in (logits, ref_logits))
-    anchors, reach = anchors_of(top, ref_top, temperature), REACH[e.itemsize] * temperature
+    anchors, depth = anchors_of(top, ref_top, temperature), DEPTH[e.itemsize] * temperature
     np.subtract(logits, top, out=weight)
     if anchors.logits.any() or anchors.ref_logits.any():
         np.subtract(ref_logits, anchors.ref_logits, out=e)
         e -= np.subtract(logits, anchors.logits, out=spare)
     else:
         np.subtract(ref_logits, logits, out=e)
-    e -= anchors.gap
-    if not e.max() <= reach:  # which is also so of NaN, where both sides ban a token
+    e -= anchors.top_gap
+    if not e.max() <= depth:  # which is also so of NaN, where both sides ban a token
         np.subtract(ref_logits, ref_top, out=spare)
-        np.maximum(weight, np.subtract(spare, reach, out=spare), out=weight)
-        np.fmin(e, reach, out=e)
+        np.maximum(weight, np.subtract(spare, depth, out=spare), out=weight)
+        np.fmin(e, depth, out=e)
     if temperature != 1:
         weight /= temperature
     np.exp(weight, out=weight)
     weight *= (1 / _row_sums(weight)).astype(e.dtype)
-    mean = (_row_sums(e, weight) / temperature).astype(e.dtype)
+    mean, overflow = _row_sums(e, weight).astype(e.dtype), np.zeros(top.shape)
+    e -= centre_of(mean, temperature)
     if temperature != 1:
+        lowest = np.finfo(e.dtype).min * min(temperature / 2, 1)
+        if not e.min() >= lowest:  # where k3 is a straight line, so that its two parts add
+            overflow = _row_sums(np.maximum(lowest - e, 0), weight) / temperature
+            np.maximum(e, lowest, out=e)
         e /= temperature
-        e.clip(np.finfo(e.dtype).min, None, out=e)  # a ban by the least float can overflow
-    e -= centre_of(mean)
     k3_into(spare.ravel(), e.ravel())
-    return np.stack([_row_sums(spare, weight), mean, *anchors])
+    return np.stack([_row_sums(spare, weight) + overflow, mean, *anchors])
 
 
 def _row_sums(values: Floats, weights: Floats | None = None) -> Floats:

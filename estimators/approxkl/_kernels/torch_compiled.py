@@ -32,6 +32,7 @@ class _Compiled(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         logits, ref_logits, counted = ctx.saved_tensors
-        slopes = centred.slopes(logits, ref_logits, ctx.temperature)
+        is_finite, slopes = centred.slopes(logits, ref_logits, ctx.temperature)
+        upstream = torch.where(is_finite, upstream, 0.0)
         slopes = [torch.where(counted[..., None], one * upstream[..., None], 0.0) for one in slopes]
         return *slopes, None, None

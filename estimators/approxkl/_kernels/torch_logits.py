@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from approxkl._arrays import Floats, is_plain_torch
-from approxkl._kernels.centred import LOG2_E, REACH, Anchors, anchors_of, centre_of, kl_of
+from approxkl._kernels.centred import DEPTH, LOG2_E, Anchors, anchors_of, centre_of, kl_of
 from approxkl._kernels.for_numpy import Block, blocks_of
 from approxkl._kernels.for_torch import Slopes, with_gradient
 
@@ -39,10 +39,10 @@ def kl_of_rows(
         sides = [side.clone() if side.is_inference() else side for side in sides]
     sides = [side.expand(*counted.shape, -1) for side in sides]
     with torch.no_grad():
-        top, ref_top = (side.amax(-1, keepdim=True).to(dtype) for side in sides)
+        top, ref_top = (_largest(side, dtype) for side in sides)
         anchors = anchors_of(top, ref_top, temperature)
-        total, mean, spread = _sums(sides, counted, anchors, temperature)
-        kl = torch.where(counted, kl_of(spread, mean / temperature, anchors)[..., 0], 0.0)
+        total, mean, k3_sum = _sums(sides, counted, anchors, temperature)
+        kl = torch.where(counted, kl_of(k3_sum, mean, anchors, temperature)[..., 0], 0.0)
         kinds = _to_host(torch.where(kl.isnan(), _NAN, counted))  # the one wait for a GPU
         kept = [*sides, (counted & (kl != math.inf))[..., None], total, mean, *anchors]
     needed = [side.requires_grad for side in sides]
@@ -50,51 +50,56 @@ def kl_of_rows(
     return with_gradient(kl, sides, backward, kept), _NAN in kinds
 
 
-def _sums(sides: Sequence[Tensor], counted: Tensor, anchors: Anchors, temperature: float) -> Tensor:
-    """Return each row's total weight, its mean gap in the units of the logits, and Σ q k3(e)."""
-    sums = anchors.top.new_zeros((3, *anchors.top.shape))
+def _largest(logits: Tensor, dtype: torch.dtype) -> Tensor:
+    has_amax = logits.is_floating_point() and logits.itemsize > 1  # float8 and uint16 lack it
+    return (logits if has_amax else logits.to(dtype)).amax(-1, keepdim=True).to(dtype)
+
+
+def _sums(
+    sides: Sequence[Tensor], counted: Tensor, anchors: Anchors, temperature: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each row's total weight, its mean gap, and Σ q k3(e)."""
+    total, mean, k3_sum = anchors.top.new_zeros((3, *anchors.top.shape))
     # To read the mask on a GPU would be a second wait, so every row is worked there.
     wanted = _to_host(counted) if _is_on_host(counted) else np.ones(counted.shape, bool)
-    for block, q, gap, spare in _weighed(sides, wanted, anchors, temperature, raises=True):
-        total, mean, spread = sums[:, *block]
-        q.div_(torch.sum(q, -1, keepdim=True, out=total))
-        torch.sum(torch.mul(q, gap, out=spare), -1, keepdim=True, out=mean)
-        terms = _k3(_centred(gap, mean, temperature), out=spare).mul_(q)
-        # Beside the least float, e can overflow where q is 0, and 0 × inf is NaN.
-        torch.nansum(terms, -1, keepdim=True, out=spread)
-    return sums
+    for block, q, gap, spare in _weights_and_gaps(sides, wanted, anchors, temperature, floor=True):
+        q.div_(torch.sum(q, -1, keepdim=True, out=total[block]))
+        torch.sum(torch.mul(q, gap, out=spare), -1, keepdim=True, out=mean[block])
+        terms = _scaled_k3(gap.sub_(centre_of(mean[block], temperature)), temperature, spare)
+        torch.sum(terms.mul_(q), -1, keepdim=True, out=k3_sum[block])
+    return total, mean, k3_sum / -temperature
 
 
-def _weighed(
-    sides: Sequence[Tensor], wanted: Floats, anchors: Anchors, temperature: float, raises: bool
+def _weights_and_gaps(
+    sides: Sequence[Tensor], wanted: Floats, anchors: Anchors, temperature: float, floor: bool
 ) -> Iterator[tuple[Block, Tensor, Tensor, Tensor]]:
-    """Yield each wanted block, with q's weights, the gaps in the logits' units, and a spare array.
+    """Yield each wanted block, with q's weights, the gaps, and a spare array.
 
-    `raises` says whether q is raised where it bans a token.
+    With `floor`, the weights get one where q bans a token.
     """
-    scale, reach = LOG2_E / temperature, REACH[anchors.top.itemsize] * temperature
-    base, depth = anchors.top * -scale, anchors.gap + reach
+    scale, depth = LOG2_E / temperature, DEPTH[anchors.top.itemsize] * temperature
+    base, to_floor = anchors.top * -scale, anchors.top_gap + depth
     for block, (weight, spare, gap) in _blocks(sides[0], wanted, anchors.top.dtype):
         torch.sub(_read(sides[0][block], weight), anchors.logits[block], out=weight)
         torch.sub(_read(sides[1][block], spare), anchors.ref_logits[block], out=spare)
-        torch.sub(spare, weight, out=gap).sub_(anchors.gap[block])
-        if raises and not (_is_on_host(gap) and gap.amax() <= reach):  # a CPU can look first
-            weight.clamp_(min=spare.sub_(depth[block]))
-            gap.clamp_(max=reach).nan_to_num_(0.0, neginf=-math.inf)  # NaN if both ban the token
+        torch.sub(spare, weight, out=gap).sub_(anchors.top_gap[block])
+        if floor and not (_is_on_host(gap) and gap.amax() <= depth):  # a CPU can look first
+            weight.clamp_(min=spare.sub_(to_floor[block]))
+            gap.clamp_(max=depth).nan_to_num_(0.0, neginf=-math.inf)  # NaN if both ban the token
         yield block, torch.add(base[block], weight, alpha=scale, out=weight).exp2_(), gap, spare
 
 
-def _centred(gap: Tensor, mean: Tensor, temperature: float) -> Tensor:
-    """Turn the gaps into e, in place."""
-    return torch.add(-centre_of(mean / temperature), gap, alpha=1 / temperature, out=gap)
+def _scaled_k3(gap: Tensor, temperature: float, spare: Tensor) -> Tensor:
+    """Turn T e into −T k3(e), in place. k3 is expm1(e) − e; or near 0, e²/2."""
+    bound = math.sqrt(1.5 * torch.finfo(gap.dtype).eps) * temperature
+    far = torch.hardshrink(gap, bound, out=spare)
+    near = gap.sub_(far)  # of the two, one is 0
+    torch.addcmul(far, near, near, value=-0.5 / temperature, out=gap)
+    return gap.sub_(_expm1(far, temperature), alpha=temperature)
 
 
-def _k3(e: Tensor, out: Tensor) -> Tensor:
-    """Return expm1(e) − e; or e²/2, where that is the more accurate. It overwrites e."""
-    far = torch.hardshrink(e, math.sqrt(1.5 * torch.finfo(e.dtype).eps), out=out)
-    near = e.sub_(far)  # of the two, one is 0
-    torch.addcmul(far, near, near, value=-0.5, out=e)
-    return far.expm1_().sub_(e)
+def _expm1(gap: Tensor, temperature: float) -> Tensor:
+    return (gap if temperature == 1 else gap.div_(temperature)).expm1_()
 
 
 def _backward(
@@ -113,17 +118,21 @@ def _backward(
         start(side, memory_format=torch.contiguous_format) if is_needed else None
         for side, is_needed in zip(sides, needed, strict=True)
     )
-    scale = torch.where(anchors.gap.isnan(), math.nan, upstream[..., None] / (total * temperature))
+    scale = torch.where(
+        anchors.top_gap.isnan(), math.nan, upstream[..., None] / (total * temperature)
+    )
     scale = scale.where(has_slope, 0.0)
+    blocks = partial(_weights_and_gaps, sides, wanted, anchors, temperature)
     if slope is not None:
-        for block, weight, gap, _ in _weighed(sides, wanted, anchors, temperature, raises=False):
+        for block, weight, gap, _ in blocks(floor=False):
             values = torch.sub(mean[block], gap, out=gap).mul_(weight)
             _write(values, scale[block] / temperature, out=slope[block])
     if ref_slope is not None:
-        for block, weight, gap, _ in _weighed(sides, wanted, anchors, temperature, raises=True):
-            surplus = _centred(gap, mean[block], temperature).expm1_().mul_(weight)
-            excess = surplus.sum(-1, keepdim=True) / total[block]  # by which p is not normalised
-            values = surplus.addcmul_(weight, excess, value=-1).div_(1 + excess)
+        centre = centre_of(mean, temperature)
+        for block, weight, gap, _ in blocks(floor=True):
+            p_less_q = _expm1(gap.sub_(centre[block]), temperature).mul_(weight)
+            excess = p_less_q.sum(-1, keepdim=True) / total[block]  # of p's sum over q's
+            values = p_less_q.addcmul_(weight, excess, value=-1).div_(1 + excess)
             _write(values, scale[block], out=ref_slope[block])
     return [slope, ref_slope]
 
