@@ -61,8 +61,8 @@ def test_schulman():
 
 def test_gaussian():
     table = claims(
-        "gaussian", "Only at first.", "above a KL of 0.628", "at 0.041", "from 0.0966 on",
-        "Both stay unbiased", "up to 19 times",
+        "gaussian", "Only while they are close.", "above a KL of 0.628", "at 0.041",
+        "from 0.0966 on", "Both stay unbiased", "up to 19 times",
     )  # fmt: skip
     std = wide(table, "exact_std")
     for pair, crossing in (("mean shift", 0.628), ("wider p", 0.041), ("narrower p", np.inf)):
@@ -78,7 +78,7 @@ def test_gaussian():
 def test_categorical():
     table = claims(
         "categorical", "The size hardly matters", "between 1.55 and 1.77", "under 2.7%",
-        "is 450 nats, and yet the draws show 0",
+        "is 450 nats, and yet the measured one is 0",
     )  # fmt: skip
     k3 = table[table.estimator == "k3"]
     assert every((k3.exact_std / k3.true_kl)[k3["q.size"] >= 16].between(1.545, 1.775))

@@ -132,6 +132,19 @@ def test_a_ratio_to_an_unreliable_baseline_has_no_error():
     assert akl.simulate(Q, akl.Normal(3, 1), baseline="k1", **options).mse_ratio_se[1] > 0
 
 
+def test_an_added_estimator_is_also_set_against_k3_alone():
+    """Half of k3's control variate is noisier than k3 near p, and has half its spread far away."""
+
+    def half(logprob, ref_logprob):
+        return akl.control_variate(logprob, ref_logprob, coefficient=0.5)
+
+    pairs = [{"name": str(s), "q": akl.Normal(0, 1), "p": akl.Normal(s, 1)} for s in (0.1, 3)]
+    config = {"pairs": pairs, "estimators": ["k1", "k3"], "figures": "scoreboard", "samples": 16}
+    said = " ".join(akl.run_study(config | {"replicates": 400}, estimators=[half]).findings)
+    assert "the others, half wins on 0, ties on 0, loses on 2 and is undecided on 0." in said
+    assert "Against k3 alone, it wins on 1, ties on 0, loses on 1 and is undecided on 0." in said
+
+
 def test_the_scoreboard_gives_each_row_a_verdict_that_its_figure_shows():
     def twin(logprob, ref_logprob):
         return akl.k3(logprob, ref_logprob)

@@ -222,3 +222,10 @@ def test_tensors_are_accepted(autograd):
 def test_bad_input(options, message):
     with pytest.raises(ValueError, match=message):
         akl.estimate(**{"logprob": -np.ones((2, 2)), "ref_logprob": -np.ones((2, 2))} | options)
+
+
+def test_a_value_that_is_raised_into_its_interval_says_so():
+    real, words = akl.example_rollouts(), "raised to its lower end"
+    swapped = akl.estimate(real.ref_logprob, real.logprob, mask=real.mask)
+    assert swapped.value == swapped.interval[0] > 0 and words in swapped.reason
+    assert words not in akl.estimate(real.logprob, real.ref_logprob, mask=real.mask).reason

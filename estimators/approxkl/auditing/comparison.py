@@ -41,7 +41,7 @@ def compare(
     length: float | None = None,
     on_policy: bool = False,
 ) -> Comparison:
-    """Estimate the second KL less the first, and say which is larger.
+    """Estimate the second KL minus the first, and say which is larger.
 
     It is paired by prompt where the two share prompts. It uses the best that both hold: the exact
     KL, or else the top log-probs, or else the drawn tokens.

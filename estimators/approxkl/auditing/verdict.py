@@ -36,7 +36,7 @@ class Detail(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """The second KL less the first. Trust `interval` only if it is `reliable`."""
+    """The second KL minus the first. Trust `interval` only if it is `reliable`."""
 
     value: float
     stderr: float
@@ -92,7 +92,7 @@ class Comparison:
     def __repr__(self) -> str:
         rows = [["", "KL(q‖p)", "95% interval"]]
         sides = [(one.name, one.value, one.interval) for one in (self.first, self.second)]
-        for name, value, (low, high) in [*sides, ("second less first", self.value, self.interval)]:
+        for name, value, (low, high) in [*sides, ("second minus first", self.value, self.interval)]:
             ends = span(low, value, high)
             rows.append([name, ends[1], f"{ends[0]} to {ends[2]}"])
         lines = [wrapped(self.verdict, 0), "", aligned(rows), "", wrapped(self.method, 0)]

@@ -136,7 +136,7 @@ def parser() -> ArgumentParser:
         "int8.jsonl int4.jsonl --policy-file full.jsonl",
     )
     compare.add("first", "FILE")
-    compare.add("second", "FILE", "the difference is this one's KL less the first's")
+    compare.add("second", "FILE", "the difference is this one's KL minus the first's")
     compare.field_flags(for_two=True)
     compare.estimate_flags()
 

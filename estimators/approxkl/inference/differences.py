@@ -43,7 +43,7 @@ class Difference(NamedTuple):
 
 @np.errstate(all="ignore")
 def difference(first: Side, second: Side) -> Difference:
-    """Return the second KL less the first."""
+    """Return the second KL minus the first."""
     size = max(first.prompts.max(), second.prompts.max()) + 1
     counts = [np.unique(side.prompts).size for side in (first, second)]
 

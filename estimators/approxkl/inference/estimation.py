@@ -112,8 +112,7 @@ def estimate(
     To say that all rows are independent, pass `groups=range(rows)`. The result's `reason` says
     which clusters were used. A NaN, or a `logprob` of −inf, raises an error. A `ref_logprob` of
     −inf gives inf, with a warning. Estimators that read a head, sequences or draws from p are
-    refused, and a `per_batch` function gets no error bar. "leave-one-out" leaves out a whole
-    cluster.
+    refused, and so is a `per_batch` function. "leave-one-out" leaves out a whole cluster.
 
     These are the thresholds of the codes:
 
@@ -172,6 +171,8 @@ def summarise(
     used, reason = estimator.title, f"{estimator.title} was asked for."
     if estimator.is_auto:
         used, reason = _auto_choice(sums)
+        if 0 < interval.low == interval.value:
+            reason += " That fell below the interval, so the value is raised to its lower end."
         if is_loose(float(interval.stderr), float(sums.k1.stderr)):
             reason += f" {LOOSE_END}"
     elif not estimator.is_blend:

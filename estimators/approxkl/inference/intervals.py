@@ -5,10 +5,10 @@ for each token, and gets Student's t interval for its own mean, with errors by c
 
 Two things widen `auto`'s interval here. If the log-probs lie on a 16-bit grid, whose rounding alone
 has a mean k3 of ε, the lower end becomes (√low − √ε)², since √k3 is about a norm of log r. And
-Wilson's bound needs a variance. So Hill's estimate of k1's Pareto shape is taken from the largest j
-values, for each j up to 1.5√N, and k is the highest of their 95% lower bounds. If k is above ½,
-then c = ln(1/α) tokens beyond the largest value L may be missing, whose mean is L/(1 − k). The
-upper end is then at least k1's mean plus cL/(N(1 − k)).
+Wilson's bound needs a variance. So Hill's estimate of the Pareto shape is taken from the top j of
+the rows' largest k1, for each j up to 1.5√N. k is the highest of their 95% lower bounds, but at
+most ⅞. If k is above ½, then c = ln(1/α) tokens beyond the largest value L may be missing, whose
+mean is L/(1 − k). The upper end is then at least k1's mean plus cL/(N(1 − k)).
 """
 
 from typing import NamedTuple

@@ -20,7 +20,7 @@ from approxkl.study.files import files_of
 from approxkl.tables.sheets import sheet_of
 
 NAME = "comparison"
-_DIFFERENCE, _EQUAL = "second less first", "equal KLs"
+_DIFFERENCE, _EQUAL = "second minus first", "equal KLs"
 _LOOKS = Look("#0072B2", "o"), Look("#D55E00", "s")
 _PLACES, _CONTEXT = 8, 24  # tokens that are shown, and the characters before each
 _STRETCHES, _FEWEST = 8, 4  # of positions, at most; and the prompts that one needs to be shown

@@ -101,9 +101,10 @@ def _best_value(table: pd.DataFrame, x: str) -> str:
     finding = f"{parameter_label(x)} changes the RMSE at {count} of {total}"
     wins = rows[rows["is_best"]].groupby(x)["point"].nunique()
     if len(wins):
-        best = " or ".join(map(plain, wins.index[wins == wins.max()]))
+        leaders = [plain(value) for value in wins.index[wins == wins.max()]]
+        best = f"{listed(leaders)} {'is' if len(leaders) == 1 else 'are each'}"
         often = "all" if wins.max() == count > 1 else wins.max()
-        finding += f", and {best} is best or tied at {often} of those"
+        finding += f", and {best} best or tied at {often} of those"
     if undecided := rows["point"][rows["is_undecided"]].nunique():
         finding += f"; the best is undecided at {undecided}"
     return f"{finding}."

@@ -37,7 +37,7 @@ from approxkl.tables.numbers import Number, number
 from approxkl.tables.sheets import Sheet
 
 CURVES = "table-curves"  # a side table: exact values between the settings that were sampled
-SUBSET = "A subset is shown."
+SUBSET = "Only some rows are shown."
 CELL = ("point", "samples", "aggregate")  # estimators are compared where these agree
 _EXAMPLES = 3  # of one pair's settings, in a figure that gives each its own curves
 _NAMING = ("penalty", "estimator", "label")  # the columns that an estimator may be chosen by

@@ -28,9 +28,9 @@ from approxkl.tables.sheets import BOLD, Sheet
 Best: TypeAlias = Literal["min", "max", "zero"]
 
 WIN, LOSS, TIE, UNDECIDED = "win", "loss", "tie", "undecided"
-TIES = "A tie is shown to be within 5%."
-PAIRED = "Measured RMSEs are compared on the same batches, so their shared luck cancels."
-UNDECIDED_ROWS = "A row with none is undecided."  # follows what says how the best is marked
+TIES = "A tie is reliably within 5%."
+PAIRED = "Measured RMSEs come from the same batches, so their comparison is paired."
+UNDECIDED_ROWS = "An unmarked row is undecided."  # follows what says how the best is marked
 _TIE_MARGIN = 0.05
 _SCORE_ROUNDING = 1e-12  # of a contest's largest score: estimators with no error differ by this
 _BIAS_ROUNDING = 1e-9  # a bias of less than this share of the KL is written as 0

@@ -343,8 +343,8 @@ def summary(table: pd.DataFrame, seed: int) -> Sheet:
             ratios = [f"{x:.2f}" for x in (*widths, *rows["rmse_ratio"].quantile([0.5, 1]))]
             lines.append([name, f"{len(rows):,}", *(share(x).text for x in shares), *ratios])
     caption = (
-        "auto's 95% interval. Its width is over k1's, at the median and the 90th percentile of the "
-        "cells, and its RMSE is over the better of k1's and k3's. Each cell has "
+        "auto's 95% interval. Its width is divided by k1's, and its RMSE by the better of k1's "
+        "and k3's. A cell is one pair at one batch size, and has "
         f"{table['replicates'].iloc[0]:,} batches; seed {seed}."
     )
     return Sheet(caption, header, lines, 1)

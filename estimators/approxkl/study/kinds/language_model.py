@@ -253,7 +253,8 @@ def _shows_bias(estimator: Estimator, whole: Row, prompts: int) -> bool:
 
 ESTIMATES = "the estimate, with its 95% interval"
 RESAMPLING = (
-    "Prompts are drawn first, with replacement, and each brings its sequences, up to half a batch. "
+    "A batch is made of prompts that are picked with replacement, each with its completions. "
+    "No pick supplies over half of it. "
     "An estimator's error on the whole file counts as bias only where it is clearly more than "
     "chance."
 )
@@ -369,7 +370,7 @@ def _headline(results: Results) -> Presentation:
     )
     if not rows["reliable"].all():
         caption += " † Its error cannot be trusted."
-    sheet = Sheet(caption, ["estimator", "estimate", "less exact"], lines, 1)
+    sheet = Sheet(caption, ["estimator", "estimate", "minus the exact KL"], lines, 1)
     return Presentation(headline=[sheet], numbers=numbers)
 
 

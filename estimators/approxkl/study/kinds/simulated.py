@@ -188,5 +188,5 @@ def _against_baseline(results: Results) -> str:
         ends = extent(ratio.min(), ratio.max())
         sentences.append(f"{name} {listed(clauses)}, with {ends} times its mean squared error.")
     if any(_VERBS[TIE] in sentence for sentence in sentences):
-        sentences.append("A tie is shown to be within 5% in the RMSE.")
+        sentences.append("A tie is reliably within 5% in the RMSE.")
     return " ".join(sentences)

@@ -26,7 +26,7 @@ TYPES = ("float64", "float32", "bfloat16", "float16")  # the widest first
 MEASURES = {
     "negative": ("negative_fraction", "the share of negative values"),
     "zero": ("zero_fraction", "the share of values that are exactly 0"),
-    "rounding": ("rounding_error", "the mean over the unrounded mean"),
+    "rounding": ("rounding_error", "the mean divided by the unrounded mean"),
     "bias": ("bias", "the mean over the true KL"),
     "spread": ("std", "one draw's standard deviation over the true KL"),
     "overflow": ("overflow_fraction", "whether any value overflows"),

@@ -181,7 +181,7 @@ def _sheet(table: pd.DataFrame, caption: str, sample: str) -> Sheet:
     if is_short:
         return Sheet(f"{caption} {sample}", ["draws", "pair", "KL", *names], lines, 2, bold)
     caption = f"How each estimator's RMSE stands against the best of the others. {TIES} {sample}"
-    return Sheet(caption, ["draws", "pairs", *names], [[*one[:2], *one[3:]] for one in lines], 2)
+    return Sheet(caption, ["draws", "verdict", *names], [[*one[:2], *one[3:]] for one in lines], 2)
 
 
 def _placed(rows: pd.DataFrame, size: int, added: Sequence[str]) -> Presentation:
@@ -192,12 +192,27 @@ def _placed(rows: pd.DataFrame, size: int, added: Sequence[str]) -> Presentation
             name = name_of("verdicts", str(size), title, verdict)
             numbers[unused(name, numbers)] = number(counts[verdict])
         if title in set(rows["estimator"][rows["label"].isin(added)]):
-            findings.append(
-                f"With {plural(size, 'draw')}, against the best of the others, {title} wins on "
-                f"{counts[WIN]}, ties on {counts[TIE]}, loses on {counts[LOSS]} and is undecided "
-                f"on {counts[UNDECIDED]}."
-            )
+            finding = f"With {plural(size, 'draw')}, against the best of the others, {title} "
+            findings.append(f"{finding}{_in_words(counts)}.{_against_k3(rows, title)}")
     return Presentation(findings=findings, numbers=numbers)
+
+
+def _against_k3(rows: pd.DataFrame, title: str) -> str:
+    """The best of the others may read far more than it does, so give a plainer rival too."""
+    both = rows[rows["estimator"].isin([title, "k3"])]
+    if both["estimator"].nunique() < 2 or rows["estimator"].nunique() == 2:
+        return ""
+    both = by_rmse(both, usable_kl(both))
+    is_contest = both["is_trusted"].groupby(cells(both)).transform("all")
+    both = both.assign(verdict=_verdicts(both).where(is_contest, UNDECIDED))
+    return f" Against k3 alone, it {_in_words(_record(both).loc[title])}."
+
+
+def _in_words(counts: pd.Series) -> str:
+    return (
+        f"wins on {counts[WIN]}, ties on {counts[TIE]}, loses on {counts[LOSS]} and is undecided "
+        f"on {counts[UNDECIDED]}"
+    )
 
 
 def _summary(rows: pd.DataFrame, size: int) -> Presentation:
