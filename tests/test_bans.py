@@ -128,6 +128,9 @@ def test_the_readable_formula_too(temperature):
     sides = banned_rows(np.float64)
     found = in_torch(partial(sum_of_k3, temperature=temperature), *sides)
     assert_like_textbook(found, sides, temperature)
+    sides = banned_rows(np.float32)
+    kl = sum_of_k3(*sides, temperature)
+    assert_allclose(kl, by_textbook(*sides, temperature)[0], rtol=1e-4, atol=1e-12)
 
 
 @pytest.mark.parametrize("temperature", [1, 0.7])

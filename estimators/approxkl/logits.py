@@ -89,11 +89,12 @@ def sum_of_k3(logits: Array, ref_logits: Array, temperature: float = 1.0) -> Arr
     """Return Σ q k3(d) over the last axis, in any library and under any transform."""
     xp = namespace(logits)
     with quiet(xp):
-        q, p, d = probs_and_log_ratio(logits, ref_logits, temperature)
+        q, p, scaled_d = probs_and_log_ratio(logits, ref_logits, temperature)
+        d = scaled_d / temperature
         # Where q is 0, d may be huge, and overflow in a gradient that is then multiplied by q.
         is_live = logits - xp.amax(detach(logits), -1)[..., None] > _UNDERFLOW * temperature
-        finite_d = xp.where(is_live, xp.where(d > -math.inf, d, 0.0), 0.0)
-        terms = xp.where(xp.abs(d) < 1, q * k3_series(d), p - q - q * finite_d)
+        finite = xp.where(is_live & (scaled_d > -math.inf), scaled_d, 0.0)
+        terms = xp.where(xp.abs(d) < 1, q * k3_series(d), p - q - q * finite / temperature)
         # Where p alone bans a token the KL is infinite, even if q's share of it underflows.
         is_banned = ref_logits - logits == -math.inf
         kl = (terms + xp.where(is_banned, math.inf, xp.zeros_like(terms))).sum(-1)

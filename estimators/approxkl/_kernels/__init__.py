@@ -89,7 +89,8 @@ def tuned_kl(
 
 def _is_plainly_compiled(torch: Any) -> bool:
     """Tell whether `torch.compile` is tracing, and no transform needs more than `backward`."""
-    is_compiled = torch.compiler.is_dynamo_compiling() and not torch.compiler.is_exporting()
+    # Under torch 2.10's compiler, `is_exporting()` is always true.
+    is_compiled = torch.compiler.is_dynamo_compiling() and not torch.compiler._is_exporting_flag
     is_dual = torch.autograd.forward_ad._current_level >= 0
     return bool(is_compiled and not is_dual and not torch._C._are_functorch_transforms_active())
 

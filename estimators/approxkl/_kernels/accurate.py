@@ -19,13 +19,16 @@ def k3_series(log_ratio: Array) -> Array:
 def probs_and_log_ratio(
     logits: Array, ref_logits: Array, temperature: float
 ) -> tuple[Array, Array, Array]:
-    """Return q, p and log p − log q, for each token of the vocabulary."""
+    """Return q, p and T (log p − log q), for each token of the vocabulary.
+
+    Without the factor T, a ban by the least float could overflow.
+    """
     q, top, log_total = _softmax(logits, temperature)
     p, ref_top, ref_log_total = _softmax(ref_logits, temperature)
     # Log-probs are rounded too coarsely for their difference, so that comes from the logits.
     gap, lost = _exact_difference(ref_logits, logits)
     shift, lost_shift = _exact_difference(ref_top, top)
-    return q, p, ((gap - shift) + (lost - lost_shift)) / temperature - (ref_log_total - log_total)
+    return q, p, (gap - shift) + (lost - lost_shift) - temperature * (ref_log_total - log_total)
 
 
 def _softmax(logits: Array, temperature: float) -> tuple[Array, Array, Array]:
