@@ -338,7 +338,8 @@ def test_scoreboard():
 def test_real_models():
     table = claims(
         "real-models", "at every distance", "130 to 2,100 tokens", "k3 wins up to a KL of 0.02",
-        "k1 from 0.08 on", "740,000 tokens, or 3.3×10⁹", "up to 4,500", "auto is the safest",
+        "k1 from 0.08 on", "k1 can need 740,000 tokens, and k3 3.3×10⁹", "up to 4,500",
+        "auto is the safest",
         "wins or ties on every pair", "needs 770 tokens, and k1 needs 120,000",
     )  # fmt: skip
     needs = wide(table, "exact_draws_needed").set_index("pair")
@@ -357,7 +358,7 @@ def test_real_models():
 def test_top_k():
     table = claims(
         "top-k", "Every one is biased", "usually the truest", "52% to 86%", "2.6° off", "64° off",
-        "86% of KL(q‖p) with the student's head, and 27%", "tokens that both list show least",
+        "86% of KL(q‖p) from the student's top 20, and 27%", "tokens that both list show least",
         "truest with the student's head, in either direction",
     )  # fmt: skip
     assert every(abs(table.exact_share - 1) > 0.001)

@@ -381,7 +381,8 @@ def test_findings_cover_facets_that_are_not_drawn():
     result = run(
         {"name": "g", "q": NORMAL, "p": NORMAL, "sweep": sweep}, figures=["spread", "best"]
     )
-    assert len(result.figures["spread"].axes) == 6 and "subset" in result.figures["spread"].caption
+    assert len(result.figures["spread"].axes) == 6
+    assert "Only some rows" in result.figures["spread"].caption
     assert "deviation at 3" not in result.figures["spread"].caption
     assert (
         "infinite on “g” with p's standard deviation at 3" in result.findings[0]

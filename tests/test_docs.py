@@ -126,7 +126,8 @@ def test_the_terms_have_their_example_s_numbers():
 
 
 def test_the_readme_s_findings_are_the_report_s():
-    readme, report = (ROOT.joinpath(f, "README.md").read_text("utf-8") for f in (".", "results"))
+    pages = (ROOT.joinpath(folder, "README.md").read_text("utf-8") for folder in (".", "results"))
+    readme, report = (" ".join(page.split()) for page in pages)
     for phrase in (
         "k3 wins up to a KL of 0.02, and k1 from 0.08 on",
         "130 to 2,100 tokens",

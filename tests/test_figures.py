@@ -162,11 +162,11 @@ def test_a_caption_describes_only_what_is_drawn():
     study = run(*pairs, figures=["spread", "draws-needed"])
     whole, exact = (study.figures[name] for name in ("spread", "draws-needed"))
     assert "q is N(0, 1), and p is N(μ, 1)" in whole.details and "N(0, σ²)" in whole.details
-    assert "± one standard error" in whole.caption and "subset" not in whole.caption
+    assert "± one standard error" in whole.caption and "Only some rows" not in whole.caption
     assert "hollow" in whole.details and "seed 0" in whole.details and "seed" not in whole.caption
     assert "seed" not in exact.details and "Points" not in exact.caption
     part = study.figure("spread", pairs="shift")
-    assert "subset" in part.caption and "q is N(0, 1), and p is N(μ, 1)" in part.caption
+    assert "Only some rows" in part.caption and "q is N(0, 1), and p is N(μ, 1)" in part.caption
     assert "hollow" not in part.details and "wider" not in part.caption + part.details
 
 

@@ -45,7 +45,7 @@ def test_prompts_are_drawn_first(tmp_path, is_labelled):
     k1 = part(study, "resampled").loc["k1"]
     assert k1.prompts == 8
     assert k1.rmse == approx(0.5 / math.sqrt(8), rel=4 / math.sqrt(2 * 400))
-    assert "Prompts are drawn first" in study.figure("rmse").details
+    assert "A batch is made of prompts" in study.figure("rmse").details
     assert "cannot show a tail that the file lacks" in study.figure("rmse").caption
 
 
