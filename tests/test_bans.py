@@ -20,9 +20,8 @@ from approxkl.logits import sum_of_k3
 
 torch = pytest.importorskip("torch")
 
+from operations import Operations  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
-from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
-from torch.utils._pytree import tree_leaves  # noqa: E402
 
 from approxkl._kernels import torch_logits  # noqa: E402
 
@@ -227,24 +226,9 @@ def test_transforms_within_compiled_code_and_export():
     assert_close(torch.autograd.grad(value.sum(), logits)[0], slope)
 
 
-class Launches(TorchDispatchMode):
-    """Count the operations that are not views, and note the largest storage that each writes."""
-
-    def __init__(self):
-        super().__init__()
-        self.count, self.sizes = 0, []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        if not function.is_view:
-            self.count += 1
-            self.sizes += [one.nbytes for one in tree_leaves(result) if torch.is_tensor(one)]
-        return result
-
-
-def launches(logits, ref_logits, **options):
+def operations_of(logits, ref_logits, **options):
     logits = logits.detach().requires_grad_()
-    with Launches() as seen:
+    with Operations() as seen:
         torch.autograd.grad(akl.kl_from_logits(logits, ref_logits, **options).sum(), logits)
     return seen
 
@@ -253,8 +237,8 @@ def launches(logits, ref_logits, **options):
 def test_a_training_batch_takes_about_one_launch_for_a_row_and_no_copy(dtype):
     """Meta tensors have no values, so this is the count for any logits on a GPU."""
     logits = torch.empty(8, 4096, 151_936, dtype=dtype, device="meta")
-    seen = launches(logits, logits, temperature=0.7, mask=logits[..., 0] > 0)
-    assert 8 * 4096 / 2 < seen.count < 8 * 4096
+    seen = operations_of(logits, logits, temperature=0.7, mask=logits[..., 0] > 0)
+    assert 8 * 4096 / 2 < seen.launches < 8 * 4096
     assert [size for size in seen.sizes if size > 100e6] == [logits.nbytes]  # the gradient
 
 
@@ -270,7 +254,9 @@ def test_a_ban_or_a_tiny_kl_takes_no_more_launches(monkeypatch, is_on_host, most
             (logits.masked_fill(is_banned, ban), ref),
             (logits, ref.masked_fill(is_banned, ban)),
         ]
-    plain = launches(logits, ref).count
-    assert all(plain <= launches(*pair).count <= most * plain for pair in pairs)
+    plain = operations_of(logits, ref).launches
+    assert all(plain <= operations_of(*pair).launches <= most * plain for pair in pairs)
     if not is_on_host:  # a meta tensor's result is not read
-        assert launches(logits.to("meta"), ref.to("meta")).count == pytest.approx(plain, abs=1)
+        assert operations_of(logits.to("meta"), ref.to("meta")).launches == pytest.approx(
+            plain, abs=1
+        )

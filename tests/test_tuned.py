@@ -24,10 +24,9 @@ from approxkl.logits import sum_of_k3
 
 torch = pytest.importorskip("torch")
 
+from operations import Operations  # noqa: E402
 from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
-from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
-from torch.utils._pytree import tree_leaves  # noqa: E402
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts  # noqa: E402
 
 from approxkl._kernels import torch_logits  # noqa: E402
@@ -56,21 +55,6 @@ def with_gradients(function, *sides):
     value = function(*sides)
     upstream = 2 + normal(*value.shape, seed=9, dtype=value.dtype).tanh()
     return value.detach(), *torch.autograd.grad(value, sides, upstream, materialize_grads=True)
-
-
-class Operations(TorchDispatchMode):
-    """Record the tensors that each operation makes."""
-
-    def __init__(self):
-        super().__init__()
-        self.made, self.names, self.weights = [], [], []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        self.names.append(function.__name__)
-        self.weights += [result.numel()] if function.__name__.startswith("exp2") else []
-        self.made += [leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
-        return result
 
 
 @pytest.fixture(params=["host", "device"])

@@ -47,8 +47,8 @@ def kl_from_logits(
     mask
         Booleans or 0/1, for each position. Where it is 0, the result and its gradient are 0.
     temperature
-        A positive number, by which both sides' logits are divided. No copy of them is made. Under
-        `jax.jit` it must be static. To learn it, divide the logits yourself.
+        A number between 1e-10 and 1e10, by which both sides' logits are divided. No copy of them
+        is made. Under `jax.jit` it must be static. To learn it, divide the logits yourself.
 
     Returns
     -------

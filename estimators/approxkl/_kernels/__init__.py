@@ -4,7 +4,8 @@ A *kernel* computes what a formula does, in a way that suits one library. NumPy 
 one operation at a time, so their kernels work in place, on blocks that fit the cache. A compiler
 does that itself, so jax and `torch.compile` run the formulas as they are written, but for the KL
 from logits, which they get in the form of `centred`.
-`tests/test_tuned.py` holds each kernel to its formula.
+
+`tests/test_tuned.py` and `tests/test_bans.py` hold each kernel to its formula.
 """
 
 import functools

@@ -71,13 +71,14 @@ def kl_of(k3_sum: Array, mean: Array, anchors: Anchors, temperature: float) -> A
     # The sum cancels only if m is so large that the logarithm no longer matters.
     kl = xp.log1p(xp.clip(k3_sum + m, 0, 1e30)) - m
     # If p alone bans a token by −inf, the mean is −inf; or NaN, if q's share of it underflows.
-    return _unless_nan(xp.where(m > -math.inf, kl, math.inf), anchors)
+    return unless_nan(xp.where(m > -math.inf, kl, math.inf), anchors)
 
 
 def kl(logits: Array, ref_logits: Array, temperature: float) -> Array:
     """Return each row's KL, in steps that a compiler fuses into a few sums."""
     row = _Row.of(logits, ref_logits, temperature)
     xp, (q, p, gap) = namespace(logits), row.tokens(logits, ref_logits)
+    # Keep these terms short. Past some length, torch's compiler halves its vectors in bfloat16.
     e = gap * (1 / temperature)
     far = p - q - q * gap * (1 / temperature)
     k3_sum = _sums(xp.where(xp.abs(e) < 1, q * _series(e), far)) / row.total
@@ -103,7 +104,7 @@ def slopes(logits: Array, ref_logits: Array, temperature: float) -> tuple[Array,
     scale = 1 / (temperature * row.total)
     both = slope * (scale / temperature), ref_slope * scale
     return is_finite[..., 0], [
-        _unless_nan(xp.where(is_finite, one, 0.0), row.anchors) for one in both
+        unless_nan(xp.where(is_finite, one, 0.0), row.anchors) for one in both
     ]
 
 
@@ -141,7 +142,8 @@ class _Row(NamedTuple):
         return q, p, xp.where(logits - self.top > -math.inf, gap, 1e30)  # so that q × gap is 0
 
 
-def _unless_nan(values: Array, anchors: Anchors) -> Array:
+def unless_nan(values: Array, anchors: Anchors) -> Array:
+    """Put NaN in the rows that are no distribution on either side."""
     xp = namespace(values)
     return xp.where(xp.isnan(anchors.top_gap), math.nan, values)
 

@@ -13,7 +13,15 @@ import torch
 from torch import Tensor
 
 from approxkl._arrays import Floats, is_plain_torch
-from approxkl._kernels.centred import DEPTH, LOG2_E, Anchors, anchors_of, centre_of, kl_of
+from approxkl._kernels.centred import (
+    DEPTH,
+    LOG2_E,
+    Anchors,
+    anchors_of,
+    centre_of,
+    kl_of,
+    unless_nan,
+)
 from approxkl._kernels.for_numpy import Block, blocks_of
 from approxkl._kernels.for_torch import Slopes, with_gradient
 
@@ -118,10 +126,7 @@ def _backward(
         start(side, memory_format=torch.contiguous_format) if is_needed else None
         for side, is_needed in zip(sides, needed, strict=True)
     )
-    scale = torch.where(
-        anchors.top_gap.isnan(), math.nan, upstream[..., None] / (total * temperature)
-    )
-    scale = scale.where(has_slope, 0.0)
+    scale = unless_nan(upstream[..., None] / (total * temperature), anchors).where(has_slope, 0.0)
     blocks = partial(_weights_and_gaps, sides, wanted, anchors, temperature)
     if slope is not None:
         for block, weight, gap, _ in blocks(floor=False):
