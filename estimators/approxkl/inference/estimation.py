@@ -172,7 +172,7 @@ def summarise(
     if estimator.is_auto:
         used, reason = _auto_choice(sums)
         if 0 < interval.low == interval.value:
-            reason += " That fell below the interval, so the value is raised to its lower end."
+            reason += " Its mean is below the interval, so the value is raised to its lower end."
         if is_loose(float(interval.stderr), float(sums.k1.stderr)):
             reason += f" {LOOSE_END}"
     elif not estimator.is_blend:

@@ -113,7 +113,7 @@ def _key(series: list[Trace]) -> Iterator[str]:
         one.has_exact > one.has_points for one in series
     ):
         names = list(dict.fromkeys(trace.name for trace in measured))
-        subject = f"Marks are exact, except those labelled {listed(names, 3)}"
+        subject = f"Marks are exact, but those labelled {listed(names, 3)} are sampled"
     are_intervals = {trace.has_intervals for trace in measured if trace.has_bars}
     if are_intervals == {True}:
         yield f"{subject}, with 95% intervals."

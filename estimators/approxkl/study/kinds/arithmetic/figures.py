@@ -27,8 +27,8 @@ MEASURES = {
     "negative": ("negative_fraction", "the share of negative values"),
     "zero": ("zero_fraction", "the share of values that are exactly 0"),
     "rounding": ("rounding_error", "the mean divided by the unrounded mean"),
-    "bias": ("bias", "the mean over the true KL"),
-    "spread": ("std", "one draw's standard deviation over the true KL"),
+    "bias": ("bias", "the mean divided by the true KL"),
+    "spread": ("std", "one draw's standard deviation divided by the true KL"),
     "overflow": ("overflow_fraction", "whether any value overflows"),
 }
 _BY_TYPE = ("negative", "rounding", "zero")  # these get a panel for each type, in this order
